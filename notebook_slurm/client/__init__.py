@@ -1,0 +1,1 @@
+"""The login side: submitting, watching and controlling runs."""

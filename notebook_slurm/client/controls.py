@@ -1,0 +1,124 @@
+"""Asking a run to do something, and waiting for the outcome."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from notebook_slurm.client.tracker import Tracker
+from notebook_slurm.client.watcher import TICK_SECONDS, watcher
+from notebook_slurm.cluster import jobs, settings
+from notebook_slurm.cluster.options import Options
+from notebook_slurm.errors import UsageError
+from notebook_slurm.store import states
+from notebook_slurm.store.lines import Record
+from notebook_slurm.store.states import Status
+
+_STATE_AFTER = {"pause": "paused", "stop": "stopped", "cancel": "cancelled"}
+
+
+def wait_until(tracker: Tracker, condition: Callable[[], object], timeout: float | None = None) -> bool:
+    give_up = None if timeout is None else time.monotonic() + timeout
+    watcher.watch(tracker)
+    while True:
+        with tracker.lock:
+            tracker.refresh()
+            if condition():
+                return True
+        if give_up is not None and time.monotonic() >= give_up:
+            return False
+        time.sleep(TICK_SECONDS / 2)
+
+
+def _require(tracker: Tracker, action: str) -> str:
+    tracker.folder.require_own()
+    with tracker.lock:
+        state = tracker.refresh().state
+        if why := states.refusal(tracker.history, state, action):
+            raise UsageError(f"Cannot {action} {tracker.folder.id}: {why}.")
+        return state
+
+
+def ask(tracker: Tracker, action: str, **fields: Any) -> Record | None:
+    """Leave a request for the running attempt. Returns its answer, or None if the attempt ended first."""
+    history, request = tracker.history, os.urandom(6).hex()
+    with tracker.lock:
+        _require(tracker, action)
+        if (attempt := history.attempt) is None:
+            return None
+        tracker.folder.add_request("request", id=request, attempt=attempt.number, action=action, **fields)
+
+    def is_over() -> bool:
+        return history.attempt is not attempt or tracker.status.state != "running"
+
+    wait_until(tracker, lambda: request in history.answers or is_over())
+    answer = history.answers.get(request)
+    if answer and answer.get("error"):
+        raise UsageError(f"Cannot {action} {tracker.folder.id}: {answer['error']}.")
+    return answer
+
+
+def halt(tracker: Tracker, action: str) -> None:
+    """Pause, stop or cancel. A running job is asked, so that it saves; a waiting one is taken off the queue."""
+    state = _require(tracker, action)
+    while state == "running" and action != "cancel":
+        ask(tracker, action)
+        # It may have been requeued for another reason at the same moment.
+        if (state := tracker.status.state) in states.FINAL:
+            return
+    with tracker.folder.submitting():
+        tracker.refresh()
+        if tracker.is_live:
+            jobs.require_reachable(tracker.history.submission)
+        submission = tracker.history.submission
+        tracker.settle(Status(_STATE_AFTER[action], f"{action} asked"), by_user=True)
+        jobs.cancel(tracker.folder, submission)
+
+
+def _submit_again(tracker: Tracker, options: Options, continues: int | None) -> None:
+    folder, history = tracker.folder, tracker.history
+    jobs.submit(folder, history.spec, options, history.highest_submission + 1, folder.add_request, continues)
+    tracker.refresh()
+    watcher.watch(tracker)
+
+
+def _await_end_of_job(tracker: Tracker) -> None:
+    """A cancelled job may still be saving, and two jobs must never write to one folder."""
+    history, pause = tracker.history, TICK_SECONDS
+    while True:
+        tracker.refresh()
+        if history.attempt and history.attempt.ended and history.attempt.ended["outcome"] != "requeuing":
+            return
+        if not jobs.is_active(tracker.folder, history.submission):
+            return
+        time.sleep(pause)
+        pause = min(pause * 1.5, 2)
+
+
+def resume(tracker: Tracker, changes: Options) -> None:
+    _require(tracker, "resume")
+    with tracker.folder.submitting():
+        options = jobs.placed(settings.changed(tracker.history.submission.options, changes))
+        _await_end_of_job(tracker)
+        _require(tracker, "resume")
+        _submit_again(tracker, options, continues=None)
+
+
+def requeue(tracker: Tracker, changes: Options) -> None:
+    state, history = _require(tracker, "requeue"), tracker.history
+    options = None
+    if changes:
+        options = jobs.placed(settings.changed(history.submission.options, changes))
+        if options.get("local") != history.submission.options.get("local"):
+            raise UsageError("To move a run between this machine and Slurm, pause it and resume(local=...).")
+        jobs.check(history, options)
+    if state == "running":
+        ask(tracker, "requeue", options=options)
+    with tracker.folder.submitting():
+        tracker.refresh()
+        if options and options != history.submission.options and tracker.is_live:
+            old = history.submission
+            jobs.cancel(tracker.folder, old)
+            with tracker.lock:  # or the watcher would take the old job's end for the run's
+                _await_end_of_job(tracker)
+                _submit_again(tracker, options, continues=None if history.verdict else old.number)

@@ -1,0 +1,136 @@
+"""`ns.fit`."""
+
+import inspect
+import os
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from notebook_slurm.client import devices, submitting
+from notebook_slurm.client.run import Run
+from notebook_slurm.cluster import options as option_rules
+from notebook_slurm.errors import UsageError, did_you_mean
+from notebook_slurm.shipping import recipe
+
+
+def has_own_data(model: Any) -> bool:
+    lightning = recipe.family_of(model, "LightningModule")
+    hook = getattr(model.train_dataloader, "__func__", None)
+    return lightning is not None and hook is not lightning.LightningModule.train_dataloader
+
+
+def is_data(value: object) -> bool:
+    """A DataModule, or what `Trainer.fit` takes as loaders: iterables, or lists and dicts of them."""
+    from torch import Tensor, nn
+
+    if recipe.family_of(value, "LightningDataModule"):
+        return True
+    if isinstance(value, Mapping):  # a list in a dict is more likely a Trainer's callbacks
+        return bool(value) and all(is_data(each) and not isinstance(each, list | tuple) for each in value.values())
+    return (
+        isinstance(value, Iterable)
+        and not isinstance(value, str | bytes | Tensor | nn.Module)
+        and not hasattr(value, "__array__")
+    )
+
+
+def family(model: Any) -> types.ModuleType:
+    if lightning := recipe.family_of(model, "LightningModule"):
+        return lightning
+    if isinstance(model, type):
+        raise UsageError(f"{model.__name__} is a class; make a model of it first: model = {model.__name__}(...).")
+    raise UsageError(
+        f"The model must be a LightningModule, not {type(model).__name__}. For other work, use ns.submit(function)."
+    )
+
+
+def require_data(value: object, name: str) -> None:
+    from torch.utils.data import Dataset
+
+    if isinstance(value, Dataset) and not isinstance(value, Iterable):
+        raise UsageError(f"{name} is a Dataset; wrap it in a loader: DataLoader(dataset, batch_size=32).")
+    if isinstance(value, type):
+        raise UsageError(f"{name} is a class; make one first: {value.__name__}(...).")
+    if not is_data(value):
+        raise UsageError(f"{name} is of type {type(value).__name__}, where a DataModule or a DataLoader belongs.")
+
+
+def _data(model: Any, data: tuple[Any, ...], lightning: types.ModuleType) -> dict[str, Any]:
+    for value in data:
+        if recipe.family_of(value, "Trainer"):
+            raise UsageError("Pass the Trainer by name: ns.fit(model, data, trainer=trainer).")
+        require_data(value, "The data")
+    if any(recipe.family_of(value, "LightningDataModule") for value in data):
+        if len(data) > 1:
+            raise UsageError("Give one LightningDataModule, or DataLoaders, but not both.")
+        _require_same_family(data[0], "LightningDataModule", lightning)
+        return {"datamodule": data[0]}
+    if len(data) > 2:
+        raise UsageError("Give at most two loaders, training then validation; several of a kind go in a list.")
+    if not data and not has_own_data(model):
+        raise UsageError(f"{type(model).__name__} has no train_dataloader, so name a DataModule or DataLoader too.")
+    return dict(zip(("train_dataloaders", "val_dataloaders"), data, strict=False))
+
+
+def _require_same_family(value: object, class_name: str, lightning: types.ModuleType) -> None:
+    if (other := recipe.family_of(value, class_name)) and other is not lightning:
+        raise UsageError(
+            f"The model is from {lightning.__name__}, but its {class_name} from {other.__name__}; use one."
+        )
+
+
+def _trainer_arguments(trainer: Any, lightning: types.ModuleType) -> dict[str, Any]:
+    if recipe.family_of(trainer, "Trainer"):
+        _require_same_family(trainer, "Trainer", lightning)
+        return recipe.arguments_of(trainer)
+    if trainer is not None and not isinstance(trainer, Mapping):
+        raise UsageError(f"trainer must be a Trainer or a dict of its arguments, not {type(trainer).__name__}.")
+    known = inspect.signature(lightning.Trainer).parameters
+    for name in (trainer or {}).keys() - known.keys():
+        raise UsageError(f"Trainer has no argument {name}.{did_you_mean(str(name), known)}")
+    return dict(trainer or {})
+
+
+def _has_stopping_rule(arguments: dict[str, Any]) -> bool:
+    limits = (arguments.get(name) for name in ("max_epochs", "max_time"))
+    return any(limit is not None for limit in limits) or arguments.get("max_steps", -1) != -1
+
+
+def fit(model: Any, /, *data: Any, trainer: Any = None, **options: Any) -> Run:
+    """Train a LightningModule in a job, as `trainer.fit(model, *data)` would here.
+
+    `trainer` is a Trainer or a dict of its arguments. Options are sbatch's, with underscores, and ours.
+    With `dry_run` it prints the job script and returns None.
+    """
+    lightning = family(model)
+    from notebook_slurm.client import weights
+
+    call = option_rules.parse(options)
+    named_data = _data(model, data, lightning)
+    arguments = _trainer_arguments(trainer, lightning)
+    resolved = devices.reconcile(arguments, call)
+    for limit in (arguments.keys() & {"max_epochs", "max_steps"}) - call.keys():
+        resolved.pop(limit, None)  # a default from the settings gives way to the Trainer
+    if "save_signal" in call:
+        raise UsageError("A fit saves by itself; save_signal is for scripts and functions.")
+    resolved.pop("save_signal", None)
+    if "ckpt_path" in resolved and "://" not in resolved["ckpt_path"]:
+        resolved["ckpt_path"] = os.path.abspath(os.path.expanduser(resolved["ckpt_path"]))
+        if not os.path.exists(resolved["ckpt_path"]):
+            raise UsageError(f"ckpt_path is {resolved['ckpt_path']}, and there is no such file.")
+
+    work = {
+        "model": model,
+        "data": named_data,
+        "trainer": arguments,
+        "trainer_class": type(trainer) if recipe.family_of(trainer, "Trainer") else lightning.Trainer,
+        "family": lightning.__name__,
+    }
+    name = type(model).__name__
+    parts = {name: model, **named_data, "trainer": arguments}
+    run = submitting.ship("fit", name.lower(), work, parts, resolved)
+    if not _has_stopping_rule(arguments | resolved) and not arguments.get("fast_dev_run"):
+        print("No max_epochs or max_steps is set, so Lightning's 1,000 epochs apply; --max-epochs sets them.")
+    if run:
+        run.outputs.model, run.outputs.weights_as_submitted = model, weights.fingerprint(model)
+    return run  # type: ignore[return-value]

@@ -1,0 +1,95 @@
+"""A run's result and weights, as objects of this process."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+from notebook_slurm.errors import UsageError
+from notebook_slurm.shipping import payload, results, snapshot
+from notebook_slurm.shipping.payload import Definition
+from notebook_slurm.store import checkpoints
+from notebook_slurm.store.history import History
+
+
+class Outputs:
+    """The process that submitted fills in the originals. Any other rebuilds them from the payload."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._folder = history.folder
+        self._lock = threading.RLock()
+        self.originals: list[Definition] | None = None
+        self.model: Any = None
+        self.weights_as_submitted: str | None = None
+
+    def _unpack(self) -> payload.Payload:
+        with snapshot.borrowed(self._folder.code):
+            # Globals of its own, so that none of the notebook's names is touched.
+            return payload.load(self._folder, {"__name__": "__main__"})
+
+    def _definitions(self) -> list[Definition]:
+        with self._lock:
+            if self.originals is None:
+                unpacked = self._unpack() if self._folder.payload.exists() else payload.Payload({}, [])
+                self.originals, self.model = unpacked.definitions, unpacked.work.get("model")
+            return self.originals
+
+    def _find(self, checkpoint: str | Path) -> Path:
+        history = self._history
+        if checkpoint == "last":
+            if not history.checkpoints:
+                raise UsageError(f"{self._folder.id} has no checkpoint yet; run.checkpoint() makes one.")
+            return checkpoints.location(self._folder, list(history.checkpoints.values())[-1])
+        if checkpoint == "best" and "best" not in history.memos:
+            raise UsageError(
+                f"{self._folder.id} has no best checkpoint: that takes a Trainer with"
+                ' ModelCheckpoint(monitor="val_loss") among its callbacks, and one validation.'
+            )
+        path = Path(history.memos["best"] if checkpoint == "best" else checkpoint).expanduser()
+        if not path.exists():
+            raise UsageError(f'There is no checkpoint at {path}. Name "last", "best" or one of run.checkpoints.')
+        if path.stat().st_uid != self._folder.path.stat().st_uid:
+            raise UsageError(f"{path} belongs to another user, so it is not loaded.")
+        return path
+
+    def load(self, model: Any, checkpoint: str | Path) -> Any:
+        from notebook_slurm.client import weights
+
+        self._folder.require_own()
+        path = self._find(checkpoint)
+        if model is None and self._history.spec.kind != "fit":
+            raise UsageError(f"{self._folder.id} is not a fit, so name the model to load into: run.load(model).")
+        if model is None:
+            self._definitions()
+            model = self.model
+        if not hasattr(model, "load_state_dict"):
+            raise UsageError(f'load takes a model first, not {model!r:.40}: run.load(checkpoint="best").')
+        with snapshot.borrowed(self._folder.code):
+            loaded = results.load_checkpoint(path, self._definitions)
+        if "objects" in loaded and "state_dict" not in loaded:
+            if "model" not in loaded["objects"]:
+                raise UsageError(f"{path.name} holds no model: name it in job.steps(..., model=model).")
+            loaded = {"state_dict": loaded["objects"]["model"]}
+        weights.put(model, loaded, path.name)
+        return model
+
+    def result(self) -> Any:
+        self._folder.require_own()
+        history = self._history
+        if history.spec.kind == "fit":
+            return self._trained_model()
+        if "result" not in history.memos:
+            return None
+        with snapshot.borrowed(self._folder.code):
+            return results.load(self._folder.path / history.memos["result"], self._definitions)
+
+    def _trained_model(self) -> Any:
+        from notebook_slurm.client import weights
+
+        if self.weights_as_submitted and weights.user_changed(self.model, self.weights_as_submitted):
+            print(
+                f"The model's weights have changed since {self._folder.id} was submitted, so they are left as they"
+                " are, and this result is a trained copy. run.load() overwrites them."
+            )
+            return self.load(self._unpack().work["model"], "last")
+        return self.load(None, "last")

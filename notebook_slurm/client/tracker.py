@@ -1,0 +1,144 @@
+"""Everything that this process knows of one run, kept up to date from its files and from the scheduler."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from notebook_slurm.client import verdicts
+from notebook_slurm.cluster import jobs, slurm
+from notebook_slurm.errors import SlurmError, UsageError
+from notebook_slurm.store import states
+from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.history import History
+from notebook_slurm.store.lines import Follower
+from notebook_slurm.store.metrics import Metrics
+from notebook_slurm.store.states import JobView, Status
+
+_LONGEST_REQUEUE_HOLD = 600
+
+
+class Tracker:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.lock = threading.RLock()
+        self.history = History(folder)
+        if not self.history.submissions:
+            raise UsageError(f"{folder.path} was never submitted.")
+        self.job: JobView | None = None
+        self.stale: str | None = None  # why the state may be out of date
+        self.was_queried = False
+        self.needs_query = True  # something happened whose outcome only Slurm knows
+        self._lifted = 0  # the attempt
+        self._metrics = Metrics(folder.metrics)
+        self._job_log = Follower(folder.job_log(self.history.submission.number))
+        self._phase = self._current_phase()
+
+    def _current_phase(self) -> tuple[object, ...]:
+        submission, attempt = self.history.submission, self.history.attempt
+        return submission.number, submission.job_id, attempt and (attempt.interrupted, bool(attempt.ended))
+
+    @property
+    def status(self) -> Status:
+        with self.lock:
+            return states.status(self.history, self.job)
+
+    @property
+    def is_live(self) -> bool:
+        return self.status.state in states.LIVE
+
+    @property
+    def is_on_slurm(self) -> bool:
+        return not self.history.submission.local
+
+    def metrics(self) -> Metrics:
+        """Hold `lock` while reading them."""
+        with self.lock:
+            self._metrics.refresh()
+            return self._metrics
+
+    def refresh(self) -> Status:
+        with self.lock:
+            self._read_files()
+            if self.is_live and not self.folder.spec_file.exists():
+                self.history.verdicts[self.history.submission.number] = {
+                    **vars(Status("failed", "its folder was deleted")),
+                    "by_user": False,
+                }
+            if self.is_live and not self.is_on_slurm:
+                self._check_local_job()
+            return self.status
+
+    def _read_files(self) -> None:
+        self.history.refresh()
+        if (phase := self._current_phase()) != self._phase:
+            if phase[0] != self._phase[0]:
+                self.job, self._job_log = None, Follower(self.folder.job_log(self.history.submission.number))
+            self._phase, self.needs_query = phase, True
+        # srun reports a task's death there, which saves waiting for the next query.
+        if self.is_live and b"error" in self._job_log.read(at_most=1 << 12):
+            self.needs_query = True
+
+    def _check_local_job(self) -> None:
+        submission = self.history.submission
+        if submission.host != socket.gethostname():
+            self.stale = f"it runs on {submission.host}"
+        elif self.submission_to_ask_about() and not jobs.is_active(self.folder, submission):
+            self._job_is_over(submission.number, None)
+
+    def submission_to_ask_about(self) -> int | None:
+        """None while the job is being submitted, when its absence means nothing."""
+        with self.lock:
+            submission = self.history.submission
+            if submission.job_id is None and time.time() - submission.time < verdicts.LATE_SECONDS:
+                return None
+            return submission.number
+
+    def observe(self, number: int, queue: dict[Path, JobView]) -> None:
+        """Take in a query that began when submission `number` was the current one."""
+        with self.lock:
+            self._read_files()
+            self.stale, self.was_queried = None, True
+            if number != self.history.submission.number or not self.is_live:
+                return
+            self.job = job = queue.get(self.folder.job_script(number))
+            if job is None or job.state in slurm.ENDED:
+                self._job_is_over(number, job)
+            attempt = self.history.attempt
+            # While the job is still COMPLETING, Slurm accepts the change and then loses it.
+            if not (self.awaits_lifting and attempt and job and job.state == "PENDING"):
+                return
+        with suppress(SlurmError):
+            # Any other reason, or a much later start, is a hold that somebody asked for.
+            if job.reason == "BeginTime" and (job.start or 0) < time.time() + _LONGEST_REQUEUE_HOLD:
+                slurm.lift_requeue_hold(job.id)
+            self._lifted = attempt.number
+
+    @property
+    def awaits_lifting(self) -> bool:
+        """Whether we requeued the job, and have yet to lift the hold that Slurm then puts on it."""
+        attempt = self.history.attempt
+        if not (self.is_on_slurm and self.history.submission.options["lift_requeue_hold"] and self.is_live):
+            return False
+        return bool(
+            attempt and attempt.ended and attempt.ended["outcome"] == "requeuing" and attempt.number != self._lifted
+        )
+
+    def _job_is_over(self, number: int, job: JobView | None) -> None:
+        self._read_files()
+        if number != self.history.submission.number or not self.is_live:
+            return
+        if verdict := verdicts.conclude(self.history, job):
+            self.settle(verdict, by_user=False)
+
+    def settle(self, verdict: Status, by_user: bool) -> None:
+        with self.lock:
+            fields = {**vars(verdict), "submission": self.history.submission.number, "by_user": by_user}
+            try:
+                self.folder.add_request("verdict", **fields)
+            except OSError:
+                if by_user:
+                    raise
+                self.history.verdicts[fields["submission"]] = fields  # a folder that is full, or not ours
+            self.history.refresh()

@@ -1,0 +1,63 @@
+"""What to conclude when a job is over and has not said how its run ended."""
+
+import time
+from pathlib import Path
+
+from notebook_slurm.cluster import slurm
+from notebook_slurm.store.history import History
+from notebook_slurm.store.lines import Follower
+from notebook_slurm.store.states import JobView, Status
+
+LATE_SECONDS = 75  # NFS may show a file's last lines a minute late
+_PAUSES = {
+    "TIMEOUT": "time limit",
+    "DEADLINE": "deadline",
+    "PREEMPTED": "preempted",
+    "NODE_FAIL": "node failure",
+    "BOOT_FAIL": "node failure",
+}
+
+
+def _last_write(*paths: Path) -> float:
+    return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
+
+
+def _interrupted(history: History, cause: str) -> Status:
+    if cause == "cancelled":
+        return Status("cancelled", "by scancel")
+    if history.can_save or cause == "SIGTERM":
+        return Status("paused", f"{cause}, and it was not requeued; resume it to go on")
+    return Status("failed", f"{cause}, with no way to save")
+
+
+def conclude(history: History, job: JobView | None) -> Status | None:
+    """`job` has ended, or is None if it is gone. Returns None while the job's own word may still arrive."""
+    folder, submission, attempt = history.folder, history.submission, history.attempt
+    log_file = folder.job_log(submission.number)
+    log = Follower(log_file).read(at_most=1 << 14).decode(errors="replace")
+    state = job.state if job else ""
+    if state == "CANCELLED":
+        return _interrupted(history, "cancelled")
+    if state in _PAUSES:
+        return _interrupted(history, _PAUSES[state])
+    if state == "OUT_OF_MEMORY":
+        return Status("failed", "out of memory: ask for more with --mem")
+    ended = attempt.ended if attempt else None
+    if ended and ended["outcome"] == "terminated":
+        return _interrupted(history, slurm.cause_in_log(log) or ended["cause"])
+    if not submission.local and state != "FAILED":
+        over_since = _last_write(folder.requests, folder.events, folder.metrics, log_file, folder.log(0))
+        if time.time() - max(over_since, (job and job.end) or 0) < LATE_SECONDS:
+            return None
+    if job is None and (cause := slurm.cause_in_log(log)):
+        return _interrupted(history, cause)
+    if ended:
+        return Status("paused", "its job left the queue while it waited to continue; resume it to go on")
+    if attempt:
+        return Status("failed", f"its job was killed without a word; see {log_file}", log)
+    if log.strip() or submission.local:
+        early = Follower(folder.log(0)).read(at_most=1 << 12).decode(errors="replace")
+        last_line = (log + early).strip().rpartition("\n")[2]
+        return Status("failed", f"the job ended before the work began: {last_line}", log + early)
+    unseen = f"the node cannot write to {folder.path.parent}. Set root to a folder that the nodes share"
+    return Status("failed", unseen if job else f"its job was cancelled before it started, or {unseen}")

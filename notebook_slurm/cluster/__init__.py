@@ -1,0 +1,1 @@
+"""Options, settings, and the commands that put a job on Slurm or on this machine."""

@@ -1,0 +1,167 @@
+"""Gives a run a job, on Slurm or locally, and takes it away."""
+
+import os
+import shlex
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from notebook_slurm.cluster import environment, local, slurm, values
+from notebook_slurm.cluster.layout import plan, sbatch_options
+from notebook_slurm.cluster.options import Options
+from notebook_slurm.errors import SlurmError, UsageError
+from notebook_slurm.private import submitit
+from notebook_slurm.store.folder import RunFolder, Spec
+from notebook_slurm.store.history import History, Submission
+
+ENTRY_POINT = "notebook_slurm.runtime"
+_WARNING_SECONDS = 90
+# sbatch's words when the controller may have taken the job all the same.
+_LOST_REPLY = ("timed out", "zero bytes", "connection", "communication", "make sense")
+_LOST_REPLY_SECONDS = 20
+
+
+def script(folder: RunFolder, spec: Spec, options: Options, number: int) -> str:
+    layout = plan(options, spec.kind)
+    limit = int(values.seconds(options.get("time", 0)))
+    warning = min(_WARNING_SECONDS, limit // 4) if limit else _WARNING_SECONDS
+    python = [spec.python, "-P", "-u", "-m"]
+    # Until Python has its handlers, these would kill the task.
+    task = ["bash", "-c", "trap '' USR1 USR2; exec \"$@\"", "task", *python, ENTRY_POINT]
+    task += [str(folder.path), str(number)]
+    # An empty job log then means that the node could not write to the folder.
+    setup = ['echo "notebook-slurm: job starts on $(hostname)"', "set -e", *options.get("setup", [])]
+    if options.get("local"):
+        controller = [*python, local.__name__, str(layout.tasks), str(limit), str(warning), *task]
+        return "\n".join(["#!/bin/bash", *setup, "exec " + shlex.join(controller), ""])
+
+    if "\\" in str(folder.path) or not str(folder.path).isprintable():
+        raise UsageError(f"Slurm cannot write to {str(folder.path.parent)!r}: set root to a plainer path.")
+    srun = ["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--input=none"]
+    srun += [f"--ntasks={layout.tasks}", f"--ntasks-per-node={layout.tasks_per_node}"]
+    if "cpus_per_task" in options:
+        srun.append(f"--cpus-per-task={options['cpus_per_task']}")
+    told = {"job_name": folder.id} | sbatch_options(options, layout)
+    told |= {"output": str(folder.job_log(number)).replace("%", "%%"), "export": "ALL"}
+    return submitit.sbatch_script(shlex.join(srun + task), told, setup, warning)
+
+
+def _refusal(error: object) -> SlurmError:
+    reason = slurm.complaint(str(error)).rstrip(".")
+    if "contact slurm controller" in reason or any(words in reason.lower() for words in _LOST_REPLY):
+        return SlurmError(f"Slurm did not take the job: {reason}. Try again when `sinfo` answers.")
+    return SlurmError(f"Slurm refused the job: {reason}.{slurm.describe_partitions()}")
+
+
+def check(history: History, options: Options) -> None:
+    """Raise if Slurm would refuse these options, without queueing anything."""
+    text = script(history.folder, history.spec, options, history.highest_submission + 1)
+    if not options.get("local"):
+        try:
+            slurm.command("sbatch", "--test-only", script=text, env=environment.for_job(history.spec, options))
+        except SlurmError as error:
+            raise _refusal(error) from None
+
+
+def _find(path: Path, patience: float) -> str | None:
+    give_up = time.monotonic() + patience
+    while True:
+        with suppress(SlurmError):
+            if job := slurm.queue().get(path):
+                return job.id
+        if time.monotonic() >= give_up:
+            return None
+        time.sleep(2)
+
+
+def _sbatch(path: Path, cwd: str, variables: dict[str, str]) -> str:
+    try:
+        return submitit.sbatch(path, cwd, variables)
+    except submitit.Refused as error:
+        # Never send it again: the controller may have queued the first.
+        lost = any(words in str(error).lower() for words in _LOST_REPLY)
+        if job_id := _find(path, _LOST_REPLY_SECONDS if lost else 0):
+            return job_id
+        raise _refusal(error) from None
+    except KeyboardInterrupt:
+        if job_id := _find(path, 0):
+            slurm.command("scancel", job_id)
+        raise
+
+
+def submit(
+    folder: RunFolder,
+    spec: Spec,
+    options: Options,
+    number: int,
+    journal: Callable[..., None],
+    continues: int | None = None,
+) -> str:
+    """Queue the run's job and return its id. `journal` is the caller's side of the run's history."""
+    layout = plan(options, spec.kind)
+    path, log = folder.job_script(number), folder.job_log(number)
+    path.write_text(script(folder, spec, options, number))
+    for file in (log, *map(folder.log, range(layout.tasks))):
+        file.touch()
+    # Written first, because the job may start before sbatch returns.
+    journal(
+        "submitted",
+        number=number,
+        options=options,
+        host=socket.gethostname(),
+        nodes=layout.nodes,
+        tasks=layout.tasks,
+        gpus=layout.gpus,
+        continues=continues,
+    )
+    variables = environment.for_job(spec, options)
+    try:
+        if options.get("local"):
+            job_id = local.start(path, log, spec.cwd, variables)
+        else:
+            job_id = _sbatch(path, spec.cwd, variables)
+    except BaseException:
+        journal("withdrawn", submission=number)
+        raise
+    journal("queued", submission=number, job_id=job_id)
+    if missing := [name for name in spec.withheld if name not in os.environ]:
+        journal("note", text=f"job {job_id} lacks {', '.join(missing)}: not set where it was submitted from")
+    return job_id
+
+
+def cancel(folder: RunFolder, submission: Submission) -> None:
+    if not submission.local:
+        # Looked up by its script, so that a stranger with a reused id is left alone.
+        job = slurm.queue().get(folder.job_script(submission.number))
+        if job and job.state not in slurm.ENDED:
+            slurm.command("scancel", job.id)
+    elif submission.job_id and local.is_alive(submission.job_id, folder.path):
+        with suppress(ProcessLookupError):
+            os.kill(int(submission.job_id), signal.SIGTERM)
+
+
+def is_active(folder: RunFolder, submission: Submission) -> bool:
+    if submission.local:
+        return bool(submission.job_id and local.is_alive(submission.job_id, folder.path))
+    job = slurm.queue().get(folder.job_script(submission.number))
+    return job is not None and job.state not in slurm.ENDED
+
+
+def require_reachable(submission: Submission) -> None:
+    """Raise if the job could not be cancelled from here."""
+    if not submission.local:
+        slurm.queue()
+    elif submission.host != socket.gethostname():
+        raise UsageError(f"This run is local to {submission.host}; do that from there.")
+
+
+def placed(options: Options) -> Options:
+    """With `local` decided: work runs on this machine only if the user says so, or if there is no Slurm."""
+    if "local" not in options:
+        return options | {"local": not slurm.is_present()}
+    if not options["local"] and not slurm.is_present():
+        raise UsageError("There is no Slurm on this machine; leave local unset to run here.")
+    return options

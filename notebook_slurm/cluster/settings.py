@@ -1,0 +1,94 @@
+"""Defaults and profiles from files, the environment and `%slurm_config`."""
+
+import os
+import sys
+import tomllib
+from pathlib import Path
+
+import platformdirs
+
+from notebook_slurm.cluster import options
+from notebook_slurm.cluster.options import Options
+from notebook_slurm.errors import UsageError, did_you_mean
+
+FILE_NAME = "notebook_slurm.toml"
+PREFIX = "NOTEBOOK_SLURM_"
+
+Layer = tuple[str, Options]  # where it was set, and what
+kernel_defaults: Options = {}
+
+
+def files() -> list[Path]:
+    # Jupyter names the notebook here, which still finds its folder after a %cd.
+    notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))
+    beside = notebook.parent if notebook.is_absolute() and notebook.is_file() else Path.cwd()
+    folders = (Path("/etc"), Path(sys.prefix, "etc"), platformdirs.user_config_path(), beside)
+    return [folder / FILE_NAME for folder in dict.fromkeys(folders)]
+
+
+def _read(path: Path) -> tuple[Options, dict[str, Options]]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}, {}
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f'{path} is not valid TOML: {error}. Text needs quotes: time = "8h".') from None
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"{path} cannot be read as UTF-8 text: {error}.") from None
+    profiles = table.pop("profiles", {})
+    misplaced = [name for name, value in table.items() if isinstance(value, dict)]
+    if not isinstance(profiles, dict) or not all(isinstance(each, dict) for each in profiles.values()):
+        misplaced.append("profiles")
+    if misplaced:
+        raise UsageError(
+            f"Unknown table [{misplaced[0]}] in {path}. Defaults go at the top, profiles in [profiles.NAME]."
+        )
+    return options.parse(table, f" in {path}"), {
+        name: options.parse(profile, f" in [profiles.{name}] of {path}") for name, profile in profiles.items()
+    }
+
+
+def layers(*calls: Layer) -> list[Layer]:
+    """Every layer, weakest first. The chosen profile stands just below the layer that chose it."""
+    found: list[Layer] = [("built in", options.DEFAULTS)]
+    profiles: dict[str, list[Layer]] = {}
+    for path in files():
+        defaults, defined = _read(path)
+        found.append((str(path), defaults))
+        for name, profile in defined.items():
+            profiles.setdefault(name, []).append((f"profile {name} in {path}", profile))
+    variables = {
+        name.removeprefix(PREFIX).lower(): value
+        for name, value in os.environ.items()
+        if name.startswith(PREFIX) and value
+    }
+    found.append(("environment", options.parse(variables, spell=lambda name: PREFIX + name.upper())))
+    found += [("%slurm_config", dict(kernel_defaults)), *calls]
+
+    chooser = max((index for index, (_, layer) in enumerate(found) if "profile" in layer), default=None)
+    if chooser is not None and (chosen := found[chooser][1]["profile"]) is not None:
+        if chosen not in profiles:
+            hint = did_you_mean(chosen, profiles) or f" Define [profiles.{chosen}] in {files()[-1]}."
+            raise UsageError(f"Unknown profile {chosen}.{hint}")
+        found[chooser:chooser] = profiles[chosen]
+    return found
+
+
+def resolve(call: Options) -> Options:
+    return options.combine(*(layer for _, layer in layers(("the call", call))))
+
+
+def changed(current: Options, changes: Options) -> Options:
+    """A run's options after `requeue` or `resume`. Of today's settings, only a profile named now applies."""
+    for name in changes.keys() & {"name", "root", "dry_run", "ckpt_path", "chdir"}:
+        raise UsageError(f"{name} cannot be changed once a run is submitted.")
+    found = layers(("the call", changes)) if changes.get("profile") else []
+    profile = [layer for where, layer in found if where.startswith("profile ")]
+    return options.combine(options.DEFAULTS, options.combine(current, *profile, changes))
+
+
+def root(resolved: Options) -> Path:
+    expanded = os.path.expandvars(str(resolved.get("root", options.DEFAULTS["root"])))
+    if "$" in expanded:
+        raise UsageError(f"root is {resolved['root']}, but that variable is not set here.")
+    return Path(expanded).expanduser().resolve()

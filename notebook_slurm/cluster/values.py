@@ -1,0 +1,111 @@
+"""Option values as people type them. Each parser raises ValueError saying what it takes."""
+
+import math
+import re
+import signal
+from datetime import timedelta
+
+_NUMBER = r"\d+(?:\.\d+)?"
+_SECONDS_IN = {
+    **dict.fromkeys(("d", "day", "days"), 86400),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+}
+_MEGABYTES_IN = {"k": 1 / 1024, "": 1, "m": 1, "g": 1024, "t": 1024**2}
+# TERM and USR2 make the job save; the kernel delivers the others to no handler.
+_UNSENDABLE = (signal.SIGTERM, signal.SIGUSR2, signal.SIGKILL, signal.SIGSTOP)
+
+
+def seconds(value: object) -> float:
+    """sbatch's time formats, in which a bare number is minutes, or `1h30m`."""
+    if isinstance(value, timedelta) and value >= timedelta(0):
+        return value.total_seconds()
+    typed = str(value).strip().lower()
+    if typed in ("unlimited", "infinite", "never", "off", "false"):
+        return 0
+    if re.fullmatch(_NUMBER, typed):
+        return float(typed) * 60
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", typed):
+        parts = [int(part) for part in match[2].split(":")]
+        units = (60, 1) if match[1] is None and len(parts) == 2 else (3600, 60, 1)
+        return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    if re.fullmatch(rf"(?:{_NUMBER}\s*[a-z]+\s*)+", typed):
+        terms = re.findall(rf"({_NUMBER})\s*([a-z]+)", typed)
+        if all(unit in _SECONDS_IN for _, unit in terms):
+            return sum(float(amount) * _SECONDS_IN[unit] for amount, unit in terms)
+    raise ValueError("a time such as 90 (minutes), 1:30:00, 2-00:00:00 or 1h30m")
+
+
+def duration(value: object) -> str:
+    minutes, second = divmod(math.ceil(round(seconds(value), 6)), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    return f"{days}-" * bool(days) + f"{hour:02}:{minute:02}:{second:02}"
+
+
+def memory(value: object) -> str:
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(?:i?b)?)?", str(value).strip().lower())
+    if not match:
+        raise ValueError("a size such as 500M, 32G or 1.5T")
+    megabytes = math.ceil(float(match[1]) * _MEGABYTES_IN[match[2] or ""])
+    return f"{megabytes // 1024}G" if megabytes % 1024 == 0 else f"{megabytes}M"
+
+
+def gpus(value: object) -> str:
+    if not re.fullmatch(r"(?:[\w.-]+:)?\d+", typed := str(value).strip()):
+        raise ValueError("a count such as 2, or a type and a count such as a100:2")
+    return typed
+
+
+def whole_number(value: object, least: int = 0) -> int:
+    if not re.fullmatch(r"-?\d+(_\d+)*", typed := str(value).strip()) or int(typed) < least:
+        raise ValueError(f"a whole number, {least} or more")
+    return int(typed)
+
+
+def count(value: object) -> int:
+    return whole_number(value, least=1)
+
+
+def limit(value: object) -> int:
+    """Lightning's limits, where -1 is none."""
+    return whole_number(value, least=-1)
+
+
+def switch(value: object) -> bool:
+    typed = str(value).strip().lower()
+    if typed not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return typed in ("true", "yes", "on", "1")
+
+
+def text(value: object) -> str:
+    """One line: anything more would be a second line of the job script."""
+    if isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
+    if isinstance(value, bool | dict) or not str(value).strip() or not str(value).isprintable():
+        raise ValueError("one line of text")
+    return str(value)
+
+
+def switch_or_text(value: object) -> bool | str:
+    return switch(value) if str(value).lower() in ("true", "false") else text(value)
+
+
+def shell_lines(value: object) -> list[str]:
+    lines = value.splitlines() if isinstance(value, str) else value
+    if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
+        raise ValueError("a shell command or a list of them")
+    return list(lines)
+
+
+def signal_name(value: object) -> str:
+    typed = str(int(value) if isinstance(value, int) else value).strip().upper().removeprefix("SIG")
+    try:
+        number = signal.Signals(int(typed)) if typed.isdigit() else signal.Signals[f"SIG{typed}"]
+    except (KeyError, ValueError):
+        raise ValueError("a signal such as USR1, SIGHUP or 10") from None
+    if number in _UNSENDABLE:
+        raise ValueError("a signal other than TERM and USR2, which make the job save, and KILL and STOP")
+    return number.name.removeprefix("SIG")

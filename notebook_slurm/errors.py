@@ -1,0 +1,30 @@
+"""The errors that users see."""
+
+from collections.abc import Iterable
+
+
+class NotebookSlurmError(Exception):
+    """Something the user can put right. A notebook shows the message and no traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class UsageError(NotebookSlurmError, ValueError):
+    """The call, a setting or the run's state does not allow what was asked."""
+
+
+class SlurmError(NotebookSlurmError):
+    """Slurm refused a command or did not answer."""
+
+
+class RunFailed(NotebookSlurmError):
+    """The run ended without a result. The message holds the cause and the job's traceback."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with its leading space, that names the nearest known word; empty if none is near."""
+    import difflib
+
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

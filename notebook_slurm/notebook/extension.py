@@ -1,0 +1,72 @@
+"""`%load_ext notebook_slurm`. What a magic needs is imported when it is first used."""
+
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
+
+if TYPE_CHECKING:
+    from notebook_slurm.client.run import Run
+
+
+@magics_class
+class SlurmMagics(Magics):
+    shell: InteractiveShell
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    def slurm_fit(self, line: str, local_ns: dict[str, Any] | None = None) -> "Run | None":
+        """Train a LightningModule in a Slurm job, and show its panel.
+
+            run = %slurm_fit model
+            run = %slurm_fit model dm trainer --gpus 4 --time 8h
+            run = %slurm_fit model train_loader val_loader --max-epochs 20 --nodes 2
+
+        Arguments are Python expressions, told apart by type; a dict holds a Trainer's arguments.
+        Options are sbatch's, and --name, --profile, --setup, --max-epochs, --max-steps, --ckpt-path,
+        --checkpoint-every, --max-requeues, --local, --dry-run and --wait. Values may use $name and {expression}.
+        """
+        from notebook_slurm.notebook import fit_magic, words
+
+        parsed = words.Line(self.shell, line, local_ns, SlurmMagics.slurm_fit.__doc__)
+        return fit_magic.run(parsed)
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    def slurm_attach(self, line: str, local_ns: dict[str, Any] | None = None) -> "Run | None":
+        """Bring back a run and its panel, by id, name or Slurm job id. With none, the newest run.
+
+        run = %slurm_attach resnet-3f2a
+        run = %slurm_attach resnet --wait
+        """
+        from notebook_slurm.notebook import attach_magic, words
+
+        return attach_magic.run(words.Line(self.shell, line, local_ns, SlurmMagics.slurm_attach.__doc__))
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    def slurm_config(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
+        """Set default options for this kernel, or show what is set and where.
+
+        %slurm_config partition=gpu account=lab
+        %slurm_config partition=                   # back to what the settings files say
+        %slurm_config
+        """
+        from notebook_slurm.notebook import config_magic, words
+
+        config_magic.run(words.Line(self.shell, line, local_ns, SlurmMagics.slurm_config.__doc__))
+
+
+def _display_run(run: "Run") -> None:
+    from notebook_slurm.notebook import panel
+
+    panel.show(run)
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    shell.register_magics(SlurmMagics)
+    formatters: Any = shell.display_formatter
+    formatters.ipython_display_formatter.for_type_by_name("notebook_slurm.client.run", "Run", _display_run)

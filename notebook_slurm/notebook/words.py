@@ -1,0 +1,84 @@
+"""A magic's line: Python expressions and options, side by side."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from notebook_slurm.cluster import flags
+from notebook_slurm.cluster.options import Options
+from notebook_slurm.errors import NotebookSlurmError, UsageError, did_you_mean
+
+_PIECE = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|.""", re.DOTALL)
+_REFERENCE = re.compile(r"\$([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)|(?<!\$)\{([^{}]+)\}")
+
+
+def split(line: str) -> Iterator[str]:
+    """At white space outside quotes and brackets, up to a comment."""
+    word, depth = "", 0
+    for piece in _PIECE.findall(line):
+        if piece in ("'", '"'):
+            raise UsageError(f"A quote ({piece}) is not closed in: {line}")
+        if piece == "#" and not word:
+            break
+        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
+        if not piece.isspace() or depth > 0:
+            word += piece
+        elif word:
+            yield word
+            word = ""
+    if word:
+        yield word
+
+
+class Line:
+    def __init__(self, shell: InteractiveShell, text: str, local: dict[str, Any] | None, help: str | None) -> None:
+        self.words = list(split(text))
+        self.namespace: dict[str, Any] = shell.user_ns | (local or {})
+        self._help = inspect.cleandoc(help or "")
+
+    def answered_help(self) -> bool:
+        if asked := bool({"-h", "--help"} & set(self.words)):
+            print(self._help)
+        return asked
+
+    def parse(self, words: list[str] | None = None) -> tuple[list[str], Options, bool]:
+        """The arguments, the options, and whether to wait."""
+        given = self.words if words is None else words
+        arguments, options, switches = flags.parse(given, switches=["wait"], expand=self.expand)
+        return arguments, options, "wait" in switches
+
+    def evaluate(self, expression: str) -> Any:
+        try:
+            return eval(expression, self.namespace)
+        except NameError as error:
+            names = [name for name in self.namespace if not name.startswith("_")]
+            hint = did_you_mean(error.name or "", names) or " Run the cell that defines it first."
+            raise UsageError(f"{error.name} is not defined.{hint}") from None
+        except SyntaxError:
+            name, equals, value = expression.partition("=")
+            hint = f" Write options as --{name.replace('_', '-')} {value}." if equals and name.isidentifier() else ""
+            raise UsageError(f"{expression} is not a Python expression.{hint}") from None
+        except NotebookSlurmError:
+            raise
+        except Exception as error:
+            raise UsageError(f"{expression} raised {type(error).__name__}: {error}") from None
+
+    def expand(self, option: str, value: str) -> object:
+        """Removes quotes, and fills in `$name` and `{expression}` outside single ones."""
+
+        def fill(match: re.Match[str]) -> str:
+            # In these a name that the notebook lacks is an environment variable, which is read later.
+            if match[1] and option in ("setup", "root") and match[1].partition(".")[0] not in self.namespace:
+                return match[0]
+            return str(self.evaluate(match[1] or match[2]))
+
+        whole = _REFERENCE.fullmatch(value)
+        if whole and (whole[2] or whole[1].partition(".")[0] in self.namespace):
+            return self.evaluate(whole[1] or whole[2])
+        parts = re.findall(r"""'([^']*)'|"((?:\\.|[^"\\])*)"|((?:\{[^{}]*\}|[^'"])+)""", value)
+        return "".join(
+            literal + _REFERENCE.sub(fill, quoted.replace('\\"', '"') + bare) for literal, quoted, bare in parts
+        )

@@ -1,0 +1,32 @@
+"""A cloudpickle Pickler that leaves the notebook's classes alone and keeps its cells' file names."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+from cloudpickle.cloudpickle import _code_reduce, _make_skeleton_class, _make_skeleton_enum
+
+_ERASED_FILE_NAME = "<dynamic-code>"
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def stand_in_for_globals(self, namespace: dict[str, Any]) -> dict[str, Any]:
+        """The object that is pickled wherever a function has `namespace` as its globals."""
+        stand_in: dict[str, Any] = self.globals_ref.setdefault(id(namespace), {})
+        return stand_in
+
+    def by_value(self, definition: type | types.FunctionType) -> Any:
+        """cloudpickle's reduction, or NotImplemented for something importable."""
+        reduction = super().reducer_override(definition)
+        if reduction is not NotImplemented and reduction[0] in (_make_skeleton_class, _make_skeleton_enum):
+            # With its tracking id, a class loaded in the process that defined it overwrites the live one.
+            make, (*arguments, _tracking_id, extra), *rest = reduction
+            return (make, (*arguments, None, extra), *rest)
+        return reduction
+
+
+def reduce_code(code: types.CodeType, file_name: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    make, arguments = _code_reduce(code)
+    names = (_ERASED_FILE_NAME, code.co_filename)
+    return make, tuple(file_name if isinstance(each, str) and each in names else each for each in arguments)

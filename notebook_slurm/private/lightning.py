@@ -1,0 +1,329 @@
+"""Lightning's loops and connectors. It has no public way to stop between steps or to restore what it drops.
+
+Everything is done to one Trainer's own objects, so both `lightning` and `pytorch_lightning` work.
+"""
+
+import copy
+import csv
+import dataclasses
+import importlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from notebook_slurm.private import torch as torch_private
+
+_RESULT_FIELDS = ("has_reset", "_update_count", "_forward_cache", "_computed")
+_CONNECTOR_FIELDS = (
+    "_callback_metrics",
+    "_logged_metrics",
+    "_progress_bar_metrics",
+    "_first_loop_iter",
+    "_current_fx",
+)
+_CHECKPOINT_CALLBACK_FIELDS = (
+    "_last_global_step_saved",
+    "_last_checkpoint_saved",
+    "_defer_save_until_validation",
+)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Route calls of one object's method through `wrapper`, which gets the original first."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def _fields(owner: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+
+
+def load_sharded(path: Path) -> dict[str, Any]:
+    from lightning.fabric.utilities.load import _load_distributed_checkpoint
+    from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
+
+    checkpoint = _load_distributed_checkpoint(path)
+    return _format_checkpoint(checkpoint) if "model" in checkpoint else checkpoint
+
+
+class Internals:
+    def __init__(self, trainer: Any, family: str) -> None:
+        self.trainer = trainer
+        self._family = family
+        self._fit = trainer.fit_loop
+        self._epoch = trainer.fit_loop.epoch_loop
+        self._validation = self._epoch.val_loop
+
+    def _module(self, name: str) -> Any:
+        return importlib.import_module(f"{self._family}.{name}")
+
+    # Taking over
+
+    def leave_signals_and_resuming_to_us(self, checkpoint: str | None) -> None:
+        self.trainer._signal_connector.register_signal_handlers = lambda: None
+        self._epoch._broadcast_sigterm_tensor = lambda: None
+        # Under Slurm it would otherwise resume any hpc_ckpt file that lies in its root folder.
+        wrap(
+            self.trainer._checkpoint_connector,
+            "_select_ckpt_path",
+            lambda select, *args, **kwargs: checkpoint and select(*args, **kwargs),
+        )
+
+    def on_checkpoint_read(self, listener: Callable[[dict[str, Any]], None]) -> None:
+        connector = self.trainer._checkpoint_connector
+
+        def read(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            if connector._loaded_checkpoint:
+                listener(connector._loaded_checkpoint)
+
+        wrap(connector, "resume_start", read)
+
+    def after_train_start(self, listener: Callable[[], object]) -> None:
+        wrap(self._fit, "on_run_start", lambda original: (original(), listener()))
+
+    def around_batch(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """From just before a training batch is fetched until its step is complete."""
+        wrap(self._epoch, "advance", lambda original, fetcher: wrapper(lambda: original(fetcher)))
+
+    def around_validation(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """Around what follows a training batch, when that includes a validation."""
+
+        def after_batch(original: Callable[[Any], None], fetcher: Any) -> None:
+            due = self._epoch._should_check_val_fx(fetcher)
+            if getattr(self.trainer, "_val_check_time_interval", None) is not None:
+                due = False  # each rank goes by its own clock
+            return wrapper(lambda: original(fetcher)) if due else original(fetcher)
+
+        wrap(self._epoch, "on_advance_end", after_batch)
+
+    def before_validation_batch(self, listener: Callable[[], object]) -> None:
+        wrap(self._validation, "_evaluation_step", lambda original, *args: (listener(), original(*args)))
+
+    def leave_fit(self) -> BaseException:
+        """Raising this tears the Trainer down and returns from `fit`, without calling it a failure."""
+        exit: BaseException = self._module("utilities.exceptions")._TunerExitException()
+        return exit
+
+    def run_end_of_training_hooks(self) -> None:
+        self.trainer.training = True
+        self._fit.on_run_end()
+
+    def dump_checkpoint(self) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = self.trainer._checkpoint_connector.dump_checkpoint(False)
+        return checkpoint
+
+    def saves_one_plain_file(self) -> bool:
+        strategies, io = self._module("strategies"), self.trainer.strategy.checkpoint_io
+        while hasattr(io, "checkpoint_io"):
+            io = io.checkpoint_io
+        plain_strategy = type(self.trainer.strategy).save_checkpoint is strategies.Strategy.save_checkpoint
+        return plain_strategy and type(io) is self._module("plugins.io").TorchCheckpointIO
+
+    def attribute_names_of_its_own(self) -> set[str]:
+        return set(vars(self._module("core").LightningModule())) - {"training"} | {
+            "_hparams",
+            "log",
+            "log_dict",
+        }
+
+    # Where the loops stand
+
+    @property
+    def batches_done(self) -> int:
+        """In this epoch."""
+        return int(self._epoch.batch_progress.current.completed)
+
+    @property
+    def is_accumulating(self) -> bool:
+        return bool(self._epoch.batch_progress.current.ready and self._epoch._should_accumulate())
+
+    @property
+    def logger_step(self) -> int:
+        return int(self._epoch._batches_that_stepped)
+
+    def capture_checkpoint_entries(self) -> dict[str, Any]:
+        """The entries of a checkpoint that a validation changes."""
+        callbacks = self._module("trainer.call")._call_callbacks_state_dict(self.trainer)
+        return copy.deepcopy(
+            {"loops": self.trainer._checkpoint_connector._get_loops_state_dict(), "callbacks": callbacks}
+        )
+
+    def capture_loops(self) -> dict[str, Any]:
+        trainer = self.trainer
+        return {
+            "progress": {key: value for key, value in self._fit.state_dict().items() if key != "state_dict"},
+            "should_stop": trainer.should_stop,
+            "accumulate": trainer.accumulate_grad_batches,
+            "train_loaded_in": self._fit._last_train_dl_reload_epoch,
+            "validation_loaded_in": self._validation._last_val_dl_reload_epoch,
+            "validation_batches": dict(self._validation._seen_batches_per_dataloader),
+            "checkpointers": [_fields(each, _CHECKPOINT_CALLBACK_FIELDS) for each in trainer.checkpoint_callbacks],
+        }
+
+    def restore_loops(self, saved: dict[str, Any]) -> None:
+        """Lightning guesses where a checkpoint was made and adjusts its counters. We know, so that is undone."""
+        trainer = self.trainer
+        self._fit.load_state_dict(saved["progress"])
+        for loop in (self._fit, self._epoch, self._validation):
+            loop.on_iteration_done()
+        trainer.should_stop, trainer.accumulate_grad_batches = saved["should_stop"], saved["accumulate"]
+        self._fit._last_train_dl_reload_epoch = saved["train_loaded_in"]
+        if trainer.enable_validation:
+            trainer.validating = True
+            self._validation.setup_data()
+            trainer.training = True
+        self._validation._last_val_dl_reload_epoch = saved["validation_loaded_in"]
+        self._validation._seen_batches_per_dataloader.update(saved["validation_batches"])
+        for callback, fields in zip(trainer.checkpoint_callbacks, saved["checkpointers"], strict=False):
+            vars(callback).update(fields)
+
+    def move_to_batch(self, done: int) -> None:
+        current = self._epoch.batch_progress.current
+        current.ready = current.started = current.processed = current.completed = done
+
+    def allow_extra_steps(self, extra: int) -> None:
+        if self._epoch.max_steps >= 0:
+            self._epoch.max_steps += extra
+
+    # The training data
+
+    def on_new_loaders(self, listener: Callable[[Any], None], keep_loader_states: bool) -> None:
+        """Before the first `iter()` of each CombinedLoader."""
+
+        def load_states(original: Callable[[], None]) -> None:
+            if keep_loader_states:
+                original()
+            listener(self._fit._combined_loader)
+
+        wrap(self._fit, "_load_combined_loader_states", load_states)
+
+    def before_building_loaders(self, listener: Callable[[], None]) -> None:
+        def setup_data(original: Callable[[], None]) -> None:
+            if self._fit._combined_loader is None or self._fit._should_reload_train_dl:
+                listener()
+            original()
+
+        wrap(self._fit, "setup_data", setup_data)
+
+    @property
+    def fetcher(self) -> Any:
+        return self._fit._data_fetcher
+
+    def on_next_batch(self, listener: Callable[[Any], None]) -> None:
+        """Once, with the next training batch as the loader gave it."""
+        fetcher, base = self.fetcher, type(self.fetcher)
+
+        def fetch(_: object) -> Any:
+            fetcher.__class__ = base
+            fetched = next(fetcher)
+            listener(fetched[0] if isinstance(fetched, tuple) else None)
+            return fetched
+
+        fetcher.__class__ = type(base.__name__, (base,), {"__next__": fetch})
+
+    def take_batch(self) -> Any:
+        """None at the end of the epoch, and for a `training_step` that takes the iterator itself."""
+        fetched = None if self.fetcher.done else next(self.fetcher, None)
+        return fetched[0] if isinstance(fetched, tuple) else None
+
+    @property
+    def validation_loaders(self) -> list[Any]:
+        combined = self._validation._combined_loader
+        return [] if combined is None else list(combined.flattened)
+
+    def live_validation_loaders(self) -> list[bool]:
+        return [torch_private.has_live_workers(loader) for loader in self.validation_loaders]
+
+    # Logged values
+
+    def capture_logged(self) -> dict[str, Any]:
+        """The epoch's running means, and the values that callbacks and plateau schedulers read."""
+        results = {}
+        for key, result in self._epoch._results.items():
+            meta, sync = result.meta, result.meta.sync
+            if sync.group is None:
+                described = {field.name: getattr(meta, field.name) for field in dataclasses.fields(meta)}
+                results[key] = {
+                    "meta": described | {"_sync": None},
+                    "sync": {"_should": sync.should, "rank_zero_only": sync.rank_zero_only},
+                    "is_tensor": result.is_tensor,
+                    "state": _fields(result, (*_RESULT_FIELDS, *result._defaults)),
+                }
+        return {"results": results, "connector": _fields(self.trainer._logger_connector, _CONNECTOR_FIELDS)}
+
+    def restore_logged(self, saved: dict[str, Any]) -> None:
+        module = self._module("trainer.connectors.logger_connector.result")
+        for key, each in saved["results"].items():
+            meta = module._Metadata(**each["meta"])
+            meta.sync = module._Sync(fn=self.trainer.strategy.reduce, **each["sync"])
+            result = self._epoch._results[key] = module._ResultMetric(meta, each["is_tensor"])
+            vars(result).update(each["state"])
+            if not each["is_tensor"]:
+                result.value = self.trainer.lightning_module.get_submodule(meta.metric_attribute)
+        vars(self.trainer._logger_connector).update(saved["connector"])
+
+    def on_values_logged(self, listener: Callable[[Iterator[tuple[str, Any]]], None]) -> None:
+        """With every value of `self.log`, whatever the logging interval, once Lightning has worked it out."""
+
+        def values(on_step: bool) -> Iterator[tuple[str, Any]]:
+            results = self.trainer._results
+            for _, result in results.valid_items():
+                wanted = result.meta.on_step if on_step else result.meta.on_epoch
+                if wanted and (value := result._forward_cache if on_step else result._computed) is not None:
+                    yield results._forked_name(result, on_step)[1], value
+
+        def after(on_step: bool) -> Callable[[Callable[[], Any]], Any]:
+            def call(original: Callable[[], Any]) -> Any:
+                returned = original()
+                if not self.trainer.sanity_checking:
+                    listener(values(on_step))
+                return returned
+
+            return call
+
+        connector = self.trainer._logger_connector
+        wrap(connector, "on_batch_end", after(on_step=True))
+        wrap(connector, "on_epoch_end", after(on_step=False))
+        wrap(connector, "update_eval_epoch_metrics", after(on_step=False))
+
+    def on_logger_called_directly(self, listener: Callable[[dict[str, Any]], None]) -> None:
+        """As LearningRateMonitor does."""
+        by_lightning = False
+
+        def from_connector(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            nonlocal by_lightning
+            by_lightning = True
+            try:
+                original(*args, **kwargs)
+            finally:
+                by_lightning = False
+
+        def to_logger(original: Callable[..., None], metrics: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            if not by_lightning:
+                listener(metrics)
+            original(metrics, *args, **kwargs)
+
+        if self.trainer.logger is not None:
+            wrap(self.trainer._logger_connector, "log_metrics", from_connector)
+            wrap(self.trainer.logger, "log_metrics", to_logger)
+
+
+def set_logger_version(logger: Any, version: int | str) -> None:
+    if hasattr(logger, "_wandb_init"):
+        logger._id = logger._wandb_init["id"] = version
+    else:
+        logger._version = version
+
+
+def open_csv_keeping_rows(logger: Any, family: str) -> None:
+    """A CSVLogger deletes the file that it finds."""
+    writer_class = importlib.import_module(f"{family}.loggers.csv_logs").ExperimentWriter
+    writer_class._check_log_dir_exists = lambda self: None
+    try:
+        writer = logger.experiment
+    finally:
+        del writer_class._check_log_dir_exists
+    if Path(writer.metrics_file_path).exists():
+        with open(writer.metrics_file_path, newline="") as file:
+            writer.metrics_keys = next(csv.reader(file), [])

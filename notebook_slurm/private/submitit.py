@@ -1,0 +1,73 @@
+"""submitit's executors, given an environment and a command of ours.
+
+Its own entry point is not used: it imports numpy and waits for a pickle before it handles any signal.
+"""
+
+import os
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from submitit import SlurmExecutor
+from submitit.core import utils
+from submitit.local.local import Controller
+from submitit.slurm.slurm import _make_sbatch_string
+
+_FOREVER = 10**9
+
+
+class Refused(Exception):
+    """sbatch gave no job id; the message is what it printed."""
+
+
+def sbatch_script(command: str, options: dict[str, Any], setup: list[str], warning_seconds: int) -> str:
+    # sbatch reads a backslash as an escape even between single quotes.
+    escaped = {
+        name: value.replace("\\", "\\\\") if isinstance(value, str) else value for name, value in options.items()
+    }
+    no_defaults: dict[str, Any] = {"time": None, "wckey": None}
+    script: str = _make_sbatch_string(
+        command=command,
+        folder="/",
+        setup=setup,
+        stderr_to_stdout=True,
+        use_srun=False,
+        additional_parameters=escaped | {"signal": f"USR2@{warning_seconds}"},
+        **no_defaults,
+    )
+    # Code in the job must not take itself for a submitit job, whose files it would look for.
+    return script.replace("\nexport SUBMITIT_EXECUTOR=slurm\n", "\n")
+
+
+def sbatch(script: Path, cwd: str, environment: dict[str, str]) -> str:
+    try:
+        reply = utils.CommandFunction(["sbatch", str(script)], verbose=False, cwd=cwd, env=environment)()
+        return SlurmExecutor._get_job_id_from_submission_command(reply)
+    except (utils.FailedJobError, utils.FailedSubmissionError, OSError) as error:
+        raise Refused(str(error)) from None
+
+
+class _CountingController(Controller):
+    restarts = 0
+
+    def start_tasks(self) -> None:
+        os.environ["NBSLURM_RESTART_COUNT"] = str(self.restarts)
+        self.restarts += 1
+        super().start_tasks()
+
+
+def run_local_tasks(command: list[str], tasks: int, limit_seconds: int, warning_seconds: int) -> None:
+    os.environ.update(
+        SUBMITIT_LOCAL_NTASKS=str(tasks),
+        SUBMITIT_LOCAL_COMMAND=shlex.join(command),
+        SUBMITIT_LOCAL_TIMEOUT_S=str(limit_seconds or _FOREVER),
+        SUBMITIT_LOCAL_SIGNAL_DELAY_S=str(warning_seconds),
+        SUBMITIT_STDERR_TO_STDOUT="1",
+        SUBMITIT_LOCAL_WITH_SHELL="",
+    )
+    # The supervisors write their own logs; what lands here is only a crash before they could.
+    with tempfile.TemporaryDirectory() as early_output:
+        _CountingController(Path(early_output)).run(max_retry=_FOREVER)
+        for log in Path(early_output).iterdir():
+            print(log.read_text(errors="replace"), end="")

@@ -1,0 +1,1 @@
+"""What runs in the job around the user's work. docs/how-it-works.md shows the processes."""

@@ -1,0 +1,79 @@
+"""The one place that requeues: it records how an attempt ended and, if it is to go on, sees to that."""
+
+from dataclasses import dataclass
+
+from notebook_slurm.cluster import local, slurm
+from notebook_slurm.cluster.options import Options
+from notebook_slurm.errors import NotebookSlurmError, SlurmError
+from notebook_slurm.runtime.journal import Journal
+from notebook_slurm.store import checkpoints
+
+
+@dataclass
+class Ending:
+    outcome: str  # a run's state, or "terminated", when Slurm's next move decides
+    cause: str = ""
+    reason: str = ""
+    traceback: str = ""
+    options: Options | None = None  # for the next job, if they change
+
+
+def _within_max_requeues(journal: Journal) -> bool:
+    history = journal.history
+    earlier = [attempt.ended["cause"] for attempt in history.attempts_since_resume() if attempt.ended]
+    return bool(earlier.count("time limit") < history.submission.options["max_requeues"])
+
+
+def _resubmit(journal: Journal, ending: Ending) -> None:
+    from notebook_slurm.cluster import jobs
+
+    history = journal.history
+    options, old = ending.options or history.submission.options, history.submission.number
+    try:
+        job_id = jobs.submit(history.folder, history.spec, options, history.highest_submission + 1, journal, old)
+        journal.note(f"continues as job {job_id}")
+    except (NotebookSlurmError, OSError) as error:
+        ending.outcome = "paused"
+        ending.reason = f"saved, but a new job could not be submitted from the node, so resume it. {error}"
+
+
+def _record(journal: Journal, ending: Ending) -> None:
+    journal("ended", outcome=ending.outcome, cause=ending.cause, reason=ending.reason, traceback=ending.traceback)
+    if ending.outcome not in ("requeuing", "terminated"):
+        journal.note(f"{ending.outcome}: {ending.reason}".removesuffix(": "))
+
+
+def conclude(journal: Journal, ending: Ending) -> int:
+    """Returns the status that the tasks exit with."""
+    history = journal.history
+    submission, job_id = history.submission, history.attempts[-1].job_id
+    checkpoints.delete_unfinished(history.folder)
+    if ending.outcome == "requeuing" and history.verdict:
+        ending.outcome = "terminated"
+    if ending.outcome == "requeuing" and ending.cause == "time limit" and not _within_max_requeues(journal):
+        ending.outcome = "paused"
+        ending.reason = f"it reached the time limit after {submission.options['max_requeues']} requeues"
+    if ending.outcome != "requeuing":
+        _record(journal, ending)
+        return int(ending.outcome == "failed")
+    if ending.options:
+        _resubmit(journal, ending)
+        _record(journal, ending)
+        return 0
+    # Recorded first: Slurm starts to kill the job as it takes the requeue.
+    _record(journal, ending)
+    if submission.local:
+        return local.REQUEUE_STATUS
+    try:
+        # scontrol would also revive a job that has just been cancelled.
+        if slurm.own_job(job_id).state == "RUNNING":
+            slurm.command("scontrol", "requeue", job_id)
+        else:
+            ending.outcome = "terminated"
+            _record(journal, ending)
+    except SlurmError as error:
+        journal.note(f"Slurm would not requeue the job ({error})")
+        _resubmit(journal, ending)
+        if ending.outcome == "paused":
+            _record(journal, ending)
+    return 0

@@ -1,0 +1,118 @@
+"""The start of an attempt: rank 0 decides on it and publishes it, and the other ranks wait for that."""
+
+import os
+import signal
+import socket
+import time
+from dataclasses import dataclass
+from itertools import takewhile
+
+from notebook_slurm.runtime.journal import Journal
+from notebook_slurm.runtime.task import Task
+from notebook_slurm.store import checkpoints, states
+from notebook_slurm.store.history import Attempt, History
+
+FRUITLESS_ATTEMPTS = 3
+
+
+@dataclass
+class Ports:
+    leader: socket.socket
+    # Bound but not listening: nobody else is given the port, and torch can still take it.
+    torch: socket.socket
+
+
+def _is_wanted(history: History, submission: int) -> bool:
+    """Slurm may restart a job whose run has ended or has moved on to another job."""
+    return history.submission.number == submission and states.final_status(history) is None
+
+
+def _missed_its_save(history: History, attempt: Attempt) -> bool:
+    return attempt.ended is None or attempt.ended["cause"] in ("node failure", "time limit")
+
+
+def _give_up(history: History) -> str | None:
+    def fruitless(attempt: Attempt) -> bool:
+        return attempt.number not in history.attempts_that_saved and _missed_its_save(history, attempt)
+
+    if len(list(takewhile(fruitless, reversed(history.attempts_since_resume())))) < FRUITLESS_ATTEMPTS:
+        return None
+    return (
+        f"{FRUITLESS_ATTEMPTS} attempts in a row ended before they saved a checkpoint."
+        " Resume it with more time or a shorter checkpoint_every."
+    )
+
+
+def _newest_whole_checkpoint(journal: Journal) -> str | None:
+    folder = journal.history.folder
+    checkpoints.delete_unfinished(folder)
+    for checkpoint in reversed(list(journal.history.checkpoints.values())):
+        if checkpoint.resumable:
+            if (damage := checkpoints.damage(folder, checkpoint)) is None:
+                return checkpoint.name
+            journal.note(f"the checkpoint of step {checkpoint.step:,} is damaged ({damage}); going back one")
+            journal("dropped", checkpoint=checkpoint.name)
+    return None
+
+
+def _explain_start(journal: Journal, task: Task, resumes: str | None) -> None:
+    history = journal.history
+    source = "starting from the beginning"
+    if resumes:
+        source = f"continuing from the checkpoint of step {history.checkpoints[resumes].step:,}"
+    elif "save_signal" in history.submission.options:
+        source = "starting the work again, to find what it saved"
+    if history.attempts and (last := history.attempts[-1]).ended is None:
+        how = "was lost, with its node or to SIGKILL"
+        if last.interrupted:
+            how = f"was killed before it could save ({last.interrupted}): the grace period was too short"
+        journal.note(f"attempt {last.number} {how}")
+    where = f"attempt {len(history.attempts) + 1} on {task.nodes}"
+    journal.note(f"{where}: {source}" if history.attempts else where)
+
+
+def open_attempt(journal: Journal, task: Task, submission: int) -> Ports | None:
+    """None if there is nothing to run."""
+    history = journal.history
+    if not _is_wanted(history, submission):
+        return None
+    if reason := _give_up(history):
+        history.folder.add_request(
+            "verdict", submission=submission, state="failed", reason=reason, traceback="", by_user=False
+        )
+        return None
+    resumes = _newest_whole_checkpoint(journal)
+    _explain_start(journal, task, resumes)
+    alone = history.submission.nodes == 1
+    ports = Ports(socket.create_server(("127.0.0.1" if alone else "", 0), backlog=4096), socket.socket())
+    ports.torch.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    ports.torch.bind(("", 0))
+    # Not through the journal's buffer: an attempt that cannot be recorded must not start.
+    history.folder.add_event(
+        "started",
+        number=len(history.attempts) + 1,
+        submission=submission,
+        restart=task.restart,
+        job_id=task.job_id,
+        nodes=task.nodes,
+        address="127.0.0.1" if alone else socket.gethostname(),
+        leader_port=ports.leader.getsockname()[1],
+        torch_port=ports.torch.getsockname()[1],
+        token=os.urandom(16).hex(),
+        resumes=resumes,
+        resumes_step=history.checkpoints[resumes].step if resumes else 0,
+    )
+    history.refresh()
+    return ports
+
+
+def await_attempt(history: History, task: Task, submission: int) -> bool:
+    """False if there is nothing to run."""
+    pause = 0.01
+    while _is_wanted(history, submission) and signal.SIGTERM not in signal.sigpending():
+        if history.attempt and history.attempt.restart == task.restart:
+            return history.attempt.ended is None
+        time.sleep(pause)
+        pause = min(pause * 1.2, 1)
+        history.refresh()
+    return False

@@ -1,0 +1,134 @@
+"""One per task. It owns the signals, forks the worker, and outlives it to tell how it ended."""
+
+import ctypes
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from notebook_slurm.runtime import opening, worker
+from notebook_slurm.runtime.journal import Journal
+from notebook_slurm.runtime.postmortem import Postmortem
+from notebook_slurm.runtime.task import Task
+from notebook_slurm.runtime.wire import Wire
+from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.history import History
+
+_PR_SET_CHILD_SUBREAPER = 36
+_TICK_SECONDS = 0.2
+_RELAYED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+
+
+def main(run_path: str, submission: int) -> int:
+    """Returns the exit status, in the supervisor and in the worker that it forks."""
+    history = History(RunFolder(Path(run_path)))
+    task = Task.of_this_process(history.submissions[submission].local)
+    log = history.folder.log(task.rank)
+    # Straight to the file: after SIGTERM srun is gone, and with it whatever passes through it.
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+    leader_pid = None
+    if task.rank == 0:
+        journal = Journal(history)
+        if (ports := opening.open_attempt(journal, task, submission)) is None:
+            return 0
+        if (leader_pid := os.fork()) == 0:
+            _lead(journal, ports)
+        ports.leader.close()
+        ports.torch.close()
+    elif not opening.await_attempt(history, task, submission):
+        return 0
+
+    attempt = history.attempts[-1]
+    # Orphans of the work come to us, so that none outlives the job.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    wire, workers_wire = (Wire.join(attempt, role, task.rank) for role in ("supervisor", "worker"))
+    postmortem = Postmortem(history.folder)
+    if (worker_pid := os.fork()) == 0:
+        wire.socket.close()
+        return worker.main(history, task, workers_wire, postmortem)
+    workers_wire.socket.close()
+    return Supervisor(wire, worker_pid, leader_pid, postmortem, log).run()
+
+
+def _lead(journal: Journal, ports: opening.Ports) -> None:
+    try:
+        from notebook_slurm.runtime.leader import Leader
+
+        Leader(journal, ports.leader).run()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+class Supervisor:
+    def __init__(self, wire: Wire, worker_pid: int, leader_pid: int | None, postmortem: Postmortem, log: Path):
+        self._wire = wire
+        self._worker_pid: int | None = worker_pid
+        self._leader_pid = leader_pid
+        self._postmortem = postmortem
+        self._log = log
+        self._log_size = 0
+
+    def run(self) -> int:
+        signals, wakeup = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(wakeup)
+        for number in (*_RELAYED, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _RELAYED)
+        try:
+            while self._wire.open:
+                self._reap()
+                self._publish_log()
+                ready, _, _ = select.select([signals, self._wire.socket.fileno()], [], [], _TICK_SECONDS)
+                for number in map(signal.Signals, os.read(signals, 64) if signals in ready else b""):
+                    if number in _RELAYED:
+                        self._wire.send("signalled", name=number.name.removeprefix("SIG"))
+                for message in self._wire.receive() if self._wire.socket.fileno() in ready else []:
+                    if message["type"] == "exit":
+                        return int(message["status"])
+                    self._kill_work()
+            print("[nbslurm] lost the connection to rank 0", file=sys.stderr)
+            return 1
+        finally:
+            self._kill_work()
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._worker_pid:
+                    self._worker_pid = None
+                    self._kill_work()
+                    self._publish_log()
+                    code = os.waitstatus_to_exitcode(child[1])
+                    self._wire.send("exited", code=code, **self._postmortem.explain(code))
+
+    def _kill_work(self) -> None:
+        import psutil
+
+        for _ in range(100):
+            children = [child for child in psutil.Process().children() if child.pid != self._leader_pid]
+            alive = False
+            for child in children:
+                # Its own children become ours when it dies, and go in the next pass.
+                with suppress(psutil.Error):
+                    if child.status() != psutil.STATUS_ZOMBIE:
+                        alive = True
+                        child.kill()
+            if not alive:
+                return
+            time.sleep(0.01)
+
+    def _publish_log(self) -> None:
+        """NFS sends written data to its server when the file is closed, by anyone on this host."""
+        if (size := os.lseek(1, 0, os.SEEK_CUR)) != self._log_size:
+            self._log_size = size
+            with suppress(OSError):
+                os.close(os.open(self._log, os.O_WRONLY))

@@ -1,0 +1,63 @@
+"""Where this task stands in its job."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+from notebook_slurm.store.history import Attempt, History
+
+
+@dataclass(frozen=True)
+class Task:
+    job_id: str
+    restart: int
+    rank: int
+    local_rank: int
+    node_rank: int
+    nodes: str
+
+    @classmethod
+    def of_this_process(cls, local: bool) -> "Task":
+        env = os.environ
+        if local:
+            rank, restart = int(env["SUBMITIT_LOCAL_GLOBALID"]), int(env["NBSLURM_RESTART_COUNT"])
+            return cls(env["SUBMITIT_LOCAL_JOB_ID"], restart, rank, rank, 0, socket.gethostname())
+        numbers = (int(env.get(f"SLURM_{name}", 0)) for name in ("RESTART_COUNT", "PROCID", "LOCALID", "NODEID"))
+        restart, rank, local_rank, node_rank = numbers
+        return cls(env["SLURM_JOB_ID"], restart, rank, local_rank, node_rank, env["SLURM_JOB_NODELIST"])
+
+
+def torchrun_environment(task: Task, history: History, attempt: Attempt) -> dict[str, str]:
+    """What torchrun would set. Lightning reads it too, in preference to Slurm's variables."""
+    submission = history.submission
+    variables = {
+        "RANK": task.rank,
+        "ROLE_RANK": task.rank,
+        "LOCAL_RANK": task.local_rank,
+        "GROUP_RANK": task.node_rank,
+        "WORLD_SIZE": submission.tasks,
+        "ROLE_WORLD_SIZE": submission.tasks,
+        "LOCAL_WORLD_SIZE": submission.tasks // submission.nodes,
+        "GROUP_WORLD_SIZE": submission.nodes,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": attempt.address,
+        "MASTER_PORT": attempt.torch_port,
+        "TORCHELASTIC_RUN_ID": history.folder.id,
+        "TORCHELASTIC_RESTART_COUNT": attempt.number - 1,
+        "TORCHELASTIC_MAX_RESTARTS": submission.options["max_requeues"],
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def default_environment(history: History) -> dict[str, str]:
+    """Set only where the user has not."""
+    submission = history.submission
+    defaults = {"MPLBACKEND": "agg", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    cpus = submission.options.get("cpus_per_task")
+    if cpus is None and not submission.local:
+        cpus = int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) * submission.nodes // submission.tasks
+    # Without it each task starts a thread per core of the node, however few it was given.
+    if cpus is not None or submission.tasks > 1:
+        defaults["OMP_NUM_THREADS"] = str(cpus or 1)
+    return defaults

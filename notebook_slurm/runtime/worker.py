@@ -1,0 +1,70 @@
+"""The process whose main thread runs the user's work."""
+
+import importlib
+import os
+import signal
+import sys
+import traceback
+import types
+
+from notebook_slurm.runtime import postmortem as postmortems
+from notebook_slurm.runtime.link import SHIELDED, Interrupted, Link
+from notebook_slurm.runtime.postmortem import Postmortem
+from notebook_slurm.runtime.task import Task, default_environment, torchrun_environment
+from notebook_slurm.runtime.wire import Wire
+from notebook_slurm.store.history import History
+
+_WORKLOADS = {
+    "fit": "notebook_slurm.workloads.lightning.fit",
+    "function": "notebook_slurm.workloads.function",
+    "script": "notebook_slurm.workloads.script",
+}
+_replaced_main = sys.modules["__main__"]  # still running, so its globals must not be collected
+
+
+def _prepare(history: History, task: Task) -> None:
+    from notebook_slurm.private.torch import shield_loader_workers
+    from notebook_slurm.shipping import snapshot
+
+    spec = history.spec
+    for name in [name for name in os.environ if name.startswith(("SUBMITIT_", "NBSLURM_"))]:
+        del os.environ[name]
+    os.environ.update(default_environment(history) | dict(os.environ))
+    os.environ.update(torchrun_environment(task, history, history.attempts[-1]))
+    os.chdir(os.path.join(spec.cwd, history.submission.options.get("chdir", "")))
+    snapshot.install(history.folder.code, spec.origins, spec.import_paths)
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.argv = [""]
+    shield_loader_workers(SHIELDED)
+
+
+def _describe(error: BaseException) -> dict[str, str]:
+    described = traceback.TracebackException.from_exception(error)
+    described.stack = traceback.StackSummary.from_list(postmortems.without_ours(list(described.stack)))
+    cause = f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0]
+    if isinstance(error, SystemExit):
+        cause = f"sys.exit({'' if error.code is None else repr(error.code)}) was called"
+    return {"cause": cause[:500], "traceback": "".join(described.format())}
+
+
+def main(history: History, task: Task, wire: Wire, postmortem: Postmortem) -> int:
+    link, pid = Link(history, task, wire), os.getpid()
+    postmortem.arm()
+    link.start()
+    status, report = 0, {"how": "returned"}
+    try:
+        _prepare(history, task)
+        importlib.import_module(_WORKLOADS[history.spec.kind]).run(link)
+    except Interrupted:
+        report = {"how": "interrupted"}
+    except BaseException as error:
+        if os.getpid() != pid:  # a process that the work forked, on its own way out
+            raise
+        status, report = 1, {"how": "failed", **_describe(error)}
+    if os.getpid() == pid:
+        link.flush()
+        link.send("outcome", **report)
+        print(report.get("traceback", ""), end="", file=sys.stderr)
+    # Otherwise torch takes the end of its loader workers, at exit, for an error.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    return status

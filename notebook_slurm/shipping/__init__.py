@@ -1,0 +1,1 @@
+"""Notebook objects to a payload, and results back."""

@@ -1,0 +1,151 @@
+"""A copy of the user's own modules, so that every attempt runs the code as it was submitted."""
+
+import functools
+import os
+import re
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import machinery, util
+from pathlib import Path
+
+_IMPORT = re.compile(r"(?:^|[:;])\s*(?:from\s+(\w+)[\w.]*\s+import\b|import\s+([\w., ]+))", re.MULTILINE)
+_USES_STEPS = re.compile(r"\bjob\.steps\(")
+_NOT_COPIED = {"__main__", "__mp_main__", "notebook_slurm", "sitecustomize", "usercustomize"}
+
+
+@functools.cache
+def _installed_prefixes() -> tuple[str, ...]:
+    paths = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return tuple(os.path.join(path, "") for path in paths)
+
+
+def is_local(path: str) -> bool:
+    """Not part of Python and not installed; an editable install is local."""
+    installed = os.path.join(path, "").startswith(_installed_prefixes())
+    return not installed and not re.search(r"/(site|dist)-packages(/|$)|\.zip$", path)
+
+
+def _places(spec: machinery.ModuleSpec | None) -> list[Path]:
+    """A top-level module's file, or its package's folders, if they are local."""
+    if spec is None or spec.name in _NOT_COPIED:
+        return []
+    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
+    return [Path(place).absolute() for place in places if is_local(place) and os.path.exists(place)]
+
+
+def _find(name: str, search_first: list[str]) -> machinery.ModuleSpec | None:
+    if search_first and name not in sys.stdlib_module_names:
+        spec = machinery.PathFinder.find_spec(name, search_first)
+        if spec and spec.has_location:
+            return spec
+        if spec and not util.find_spec(name):
+            return spec
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__dict__", {}).get("__spec__")
+    return util.find_spec(name)
+
+
+def is_users_module(name: str) -> bool:
+    """Whether a module is the notebook itself or one of the user's files."""
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    if name.split(".")[0] in _NOT_COPIED:
+        return name == "__main__"
+    return isinstance(file, str) and os.path.isabs(file) and is_local(file)
+
+
+def import_paths() -> list[str]:
+    return list(dict.fromkeys(path for path in map(os.path.abspath, sys.path) if is_local(path)))
+
+
+def _holds_code(folder: Path, imported: set[Path]) -> bool:
+    return folder in imported or (folder / "__init__.py").exists()
+
+
+def _copy(source: Path, target: Path, imported: set[Path]) -> Iterator[str]:
+    """Copies code, yielding its text, and links whatever lies beside it, which may be a data set."""
+    if os.path.lexists(target) and not (source.is_dir() and not target.is_symlink()):
+        return
+    if source.is_dir() and source.name.partition(".")[0].isidentifier() and _holds_code(source, imported):
+        target.mkdir(exist_ok=True)
+        for entry in source.iterdir():
+            if entry.name != "__pycache__" and not entry.name.startswith("."):
+                yield from _copy(entry, target / entry.name, imported)
+    elif source.suffix in (".py", ".so") and source.is_file():
+        target.write_bytes(content := source.read_bytes())
+        if source.suffix == ".py":
+            yield content.decode(errors="replace")
+    else:
+        target.symlink_to(source)
+
+
+def _imported_names(source: str) -> Iterator[str]:
+    for package, listed in _IMPORT.findall(source):
+        for item in [package] if package else listed.split(","):
+            if (name := re.split(r"[. ]", item.strip())[0]).isidentifier():
+                yield name
+
+
+def take(code: Path, source: str, script_folder: Path | None = None) -> tuple[dict[str, str], bool]:
+    """Copy the local modules that are imported here or named in `source`, and those that they name.
+
+    Returns where each came from, and whether any of it loops over `job.steps`.
+    """
+    modules = dict(sys.modules)
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules.values())
+    imported = {folder for file in files if isinstance(file, str) and is_local(file) for folder in Path(file).parents}
+    waiting = set(_imported_names(source))
+    if script_folder is None:
+        waiting |= {name for name in modules if "." not in name}
+    origins: dict[str, str] = {}
+    uses_steps = bool(_USES_STEPS.search(source))
+    seen = set(_NOT_COPIED)
+    while waiting := waiting - seen:
+        seen.add(name := waiting.pop())
+        for place in _places(_find(name, [str(script_folder)] if script_folder else [])):
+            entry = name if place.is_dir() else name + place.name.removeprefix(place.name.partition(".")[0])
+            origins.setdefault(entry, str(place))
+            for text in _copy(place, code / entry, imported | {place}):
+                waiting.update(_imported_names(text))
+                uses_steps = uses_steps or bool(_USES_STEPS.search(text))
+    return origins, uses_steps
+
+
+def install(code: Path, origins: dict[str, str], paths: Iterable[str]) -> None:
+    """In the job: import from the copy first. `__file__` still names the original, beside its data."""
+
+    class Loader(machinery.SourceFileLoader):
+        def exec_module(self, module: types.ModuleType) -> None:
+            entry, *inner = Path(self.path).relative_to(code).parts
+            module.__file__ = os.path.join(origins[entry], *inner)
+            super().exec_module(module)
+
+    find_files = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES), (Loader, machinery.SOURCE_SUFFIXES)
+    )
+
+    def find_in_copy(path: str) -> object:
+        if not Path(path).is_relative_to(code):
+            raise ImportError(path)
+        return find_files(path)
+
+    sys.path_hooks.insert(0, find_in_copy)  # type: ignore[arg-type]
+    sys.path.insert(0, str(code))
+    sys.path += [path for path in paths if path not in sys.path]
+
+
+@contextmanager
+def borrowed(code: Path) -> Iterator[None]:
+    """In a kernel: import from the copy for a moment, leaving later imports to find the user's files."""
+    before = set(sys.modules)
+    sys.path.insert(0, str(code))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(code))
+        for name in set(sys.modules) - before:
+            if os.path.lexists(code / name.split(".")[0]) or (code / f"{name}.py").exists():
+                del sys.modules[name]

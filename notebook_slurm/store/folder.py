@@ -1,0 +1,139 @@
+"""Where everything lies in a run's folder. docs/run-folder.md describes the files."""
+
+import fcntl
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from notebook_slurm.errors import UsageError
+from notebook_slurm.store import lines
+
+FORMAT = 1
+
+
+@dataclass
+class Spec:
+    """What was submitted. Written once, before the first job."""
+
+    name: str
+    kind: str  # "fit", "function" or "script"
+    cwd: str
+    python: str
+    created: float = field(default_factory=time.time)
+    saves: bool = False  # known before it starts; a running job may find out later
+    environment: dict[str, str] = field(default_factory=dict)
+    withheld: list[str] = field(default_factory=list)  # variables whose values may be secret
+    import_paths: list[str] = field(default_factory=list)
+    origins: dict[str, str] = field(default_factory=dict)  # entry of code/ -> where it was copied from
+    argv: list[str] = field(default_factory=list)
+    format: int = FORMAT
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+        self.spec_file = path / "run.json"
+        self.payload = path / "payload.pkl"
+        self.cells = path / "cells.json"
+        self.code = path / "code"
+        self.script = path / "script.py"
+        self.requests = path / "requests.jsonl"
+        self.events = path / "events.jsonl"
+        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.jobs = path / "jobs"
+        self.logs = path / "logs"
+        # Shared by the runs of one user, so a root that a group writes to stays private.
+        self.data = path.parent / f".data-{os.getuid()}"
+
+    @classmethod
+    def propose(cls, root: Path, name: str) -> "RunFolder":
+        """A folder with a fresh id; nothing is written yet."""
+        stem = re.sub(r"[^\w.]+", "-", name).strip("-.")[:40] or "run"
+        while (path := root / f"{stem}-{os.urandom(2).hex()}").exists():
+            continue
+        return cls(path)
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True)
+        for directory in (self.code, self.checkpoints, self.jobs, self.logs):
+            directory.mkdir()
+        # NFS remembers that a name was missing, so whatever is polled exists from the start.
+        for file in (self.requests, self.events, self.metrics):
+            file.touch()
+        (self.path / ".gitignore").write_text("*\n")
+
+    def log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def job_script(self, submission: int) -> Path:
+        return self.jobs / f"{submission}.sh"
+
+    def job_log(self, submission: int) -> Path:
+        """What Slurm and the `setup` lines print."""
+        return self.jobs / f"{submission}.log"
+
+    def result(self, attempt: int) -> Path:
+        return self.path / f"result-{attempt}.pkl"
+
+    def write_spec(self, spec: Spec) -> None:
+        with whole_file(self.spec_file) as part:
+            part.write_text(json.dumps(asdict(spec), indent=1))
+
+    def read_spec(self) -> Spec:
+        try:
+            fields = json.loads(self.spec_file.read_bytes())
+            if fields["format"] <= FORMAT:
+                return Spec(**fields)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{self.spec_file} cannot be read: {error}") from None
+        raise UsageError(f"{self.path} has format {fields['format']}; upgrade notebook-slurm to open it.")
+
+    def add_request(self, type: str, **fields: Any) -> None:
+        """The login side's journal, which kernels and commands share."""
+        lines.append(self.requests, {"type": type, "time": time.time(), **fields}, lock=True)
+
+    def add_event(self, type: str, **fields: Any) -> None:
+        """The job's journal. Only the leader of the current attempt writes it."""
+        lines.append(self.events, {"type": type, "time": time.time(), **fields})
+
+    @contextmanager
+    def submitting(self) -> Iterator[None]:
+        """Keeps two kernels from giving one run two jobs."""
+        with (self.jobs / "lock").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def require_own(self) -> None:
+        """Unpickling runs code, so it is only done on the user's own files."""
+        if self.path.stat().st_uid != os.getuid():
+            raise UsageError(f"{self.path} belongs to another user, so nothing in it is loaded or changed.")
+
+
+def part_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
+
+
+def publish(part: Path, path: Path) -> None:
+    """Give a finished file its name, so that the name never stands for half a file."""
+    with part.open("rb") as file:
+        os.fsync(file.fileno())
+    part.replace(path)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yields where to write; `path` appears only if that succeeds."""
+    part = part_of(path)
+    try:
+        yield part
+        publish(part, path)
+    finally:
+        part.unlink(missing_ok=True)

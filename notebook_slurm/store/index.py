@@ -1,0 +1,35 @@
+"""The user's list of roots, through which a run is found from any folder."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+
+from notebook_slurm.store import lines
+from notebook_slurm.store.folder import RunFolder
+
+
+def _index_file() -> Path:
+    return platformdirs.user_state_path("notebook_slurm") / "roots.jsonl"
+
+
+def _roots() -> list[Path]:
+    return [Path(record["root"]) for record in lines.Follower(_index_file()).records()]
+
+
+def remember(root: Path) -> None:
+    if root not in _roots():
+        _index_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lines.append(_index_file(), {"root": str(root)}, lock=True)
+
+
+def folders(also_in: Path) -> Iterator[RunFolder]:
+    """The user's own runs, in every known root."""
+    for root in dict.fromkeys([also_in, *_roots()]):
+        for spec_file in root.glob("*/run.json"):
+            try:
+                if spec_file.stat().st_uid == os.getuid():
+                    yield RunFolder(spec_file.parent)
+            except OSError:
+                continue

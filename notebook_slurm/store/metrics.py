@@ -1,0 +1,116 @@
+"""The metrics file: one writer in the job, any number of readers."""
+
+import threading
+import time
+from array import array
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import SupportsFloat
+
+from notebook_slurm.store import lines
+from notebook_slurm.store.lines import Follower, Record
+
+FLUSH_SECONDS = 0.2
+
+
+class MetricsWriter:
+    """Takes values without looking at them, so that a step never waits for a GPU or a disk."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._points: deque[tuple[int, Mapping[str, SupportsFloat]]] = deque()
+        self._unwritten: list[Record] = []
+        self._lock = threading.Lock()
+        self._written_progress: Record = {}
+        self.progress: Record = {}  # step, total_steps, epoch, total_epochs; replaced whole
+        threading.Thread(target=self._keep_flushing, name="metrics", daemon=True).start()
+
+    def add(self, step: int, values: Mapping[str, SupportsFloat]) -> None:
+        self._points.append((step, values))
+
+    def rewind(self, step: int) -> None:
+        """Forget what an earlier attempt logged after `step`: that work is about to be done again."""
+        self.flush()
+        with self._lock:
+            self._unwritten.append({"rewind": step})
+
+    def flush(self) -> None:
+        with self._lock:
+            series: dict[str, list[tuple[int, float]]] = {}
+            for _ in range(len(self._points)):
+                step, values = self._points.popleft()
+                for name, value in values.items():
+                    series.setdefault(name, []).append((step, float(value)))
+            progress = self.progress
+            if series or progress != self._written_progress:
+                self._unwritten.append({"time": time.time(), "progress": progress, "series": series})
+                self._written_progress = progress
+            if self._unwritten:
+                with suppress(OSError):  # a full disk: keep them for the next try
+                    lines.append(self._path, *self._unwritten)
+                    self._unwritten.clear()
+
+    def _keep_flushing(self) -> None:
+        while True:
+            time.sleep(FLUSH_SECONDS)
+            self.flush()
+
+
+class Series:
+    """One value per step, in the order of the steps."""
+
+    def __init__(self) -> None:
+        self.steps = array("q")
+        self.values = array("d")
+
+    def put(self, step: int, value: float) -> None:
+        index = bisect_right(self.steps, step)
+        if index and self.steps[index - 1] == step:
+            self.values[index - 1] = value
+        else:
+            self.steps.insert(index, step)
+            self.values.insert(index, value)
+
+    def drop_after(self, step: int) -> None:
+        index = bisect_right(self.steps, step)
+        del self.steps[index:], self.values[index:]
+
+
+class Metrics:
+    def __init__(self, path: Path) -> None:
+        self._file = Follower(path)
+        self._recent: deque[tuple[float, int]] = deque(maxlen=50)
+        self.series: dict[str, Series] = {}
+        self.progress: Record = {}
+        self.version = 0
+
+    def refresh(self) -> None:
+        for record in self._file.records():
+            self.version += 1
+            if "rewind" in record:
+                for series in self.series.values():
+                    series.drop_after(record["rewind"])
+                self.progress = {**self.progress, "step": record["rewind"]}
+                self._recent.clear()
+                continue
+            for name, points in record["series"].items():
+                series = self.series.get(name) or self.series.setdefault(name, Series())
+                for step, value in points:
+                    series.put(step, value)
+            if record["progress"]:
+                self.progress = record["progress"]
+                self._recent.append((record["time"], self.step))
+
+    @property
+    def step(self) -> int:
+        return int(self.progress.get("step", 0))
+
+    @property
+    def steps_per_second(self) -> float | None:
+        if len(self._recent) < 2:
+            return None
+        (began, first), (now, last) = self._recent[0], self._recent[-1]
+        return (last - first) / (now - began) if last > first and now > began else None

@@ -1,0 +1,71 @@
+"""A run's state, derived from its history and from what the scheduler last said."""
+
+from dataclasses import dataclass
+
+from notebook_slurm.store.history import History
+
+LIVE = frozenset({"pending", "running", "requeuing"})
+FINAL = frozenset({"paused", "completed", "stopped", "failed", "cancelled"})
+CANNOT_SAVE = "this work has no way to save: loop over job.steps(), or set save_signal"
+
+
+@dataclass(frozen=True)
+class JobView:
+    """A job as the scheduler sees it."""
+
+    id: str
+    state: str
+    reason: str = ""
+    restarts: int = 0
+    start: float | None = None  # an estimate while it is pending
+    end: float | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    reason: str = ""
+    traceback: str = ""
+
+
+def final_status(history: History) -> Status | None:
+    """How the run ended, if the files say so."""
+    attempt, verdict = history.attempt, history.verdict
+    ended = attempt.ended if attempt and attempt.ended and attempt.ended["outcome"] in FINAL else None
+    # The job's own word beats what was inferred, even if it arrives late; only a result beats the user's.
+    if ended and (ended["outcome"] == "completed" or not (verdict and verdict["by_user"])):
+        return Status(ended["outcome"], ended["reason"], ended["traceback"])
+    if verdict:
+        return Status(verdict["state"], verdict["reason"], verdict["traceback"])
+    return None
+
+
+def status(history: History, job: JobView | None = None) -> Status:
+    if final := final_status(history):
+        return final
+    attempt = history.attempt
+    if attempt is None:
+        return Status("requeuing" if history.submission.continues and history.attempts else "pending")
+    if attempt.ended and attempt.ended["outcome"] == "requeuing":
+        return Status("requeuing", attempt.ended["reason"])
+    if job and job.restarts > attempt.restart:
+        return Status("requeuing", attempt.interrupted or "requeued by Slurm")
+    if job and job.state in ("SUSPENDED", "STOPPED"):
+        return Status("running", "suspended by Slurm")
+    return Status("running", attempt.interrupted or "")
+
+
+def refusal(history: History, state: str, action: str) -> str | None:
+    """Why a control does not apply now, or None if it does."""
+    applies_to = {
+        "checkpoint": {"running"},
+        "signal": {"running"},
+        "resume": FINAL - {"completed"},
+        "stop": LIVE | {"paused"},
+        "cancel": LIVE | {"paused"},
+    }
+    if state not in applies_to.get(action, LIVE):
+        return f"the run is {state}"
+    if state == "running" and action not in ("signal", "cancel") and not history.can_save:
+        return CANNOT_SAVE
+    return None

@@ -1,0 +1,118 @@
+"""A run in a few words."""
+
+import time
+from dataclasses import dataclass
+
+from notebook_slurm.store import states
+from notebook_slurm.store.history import History
+from notebook_slurm.store.metrics import Metrics
+from notebook_slurm.store.states import JobView, Status
+
+ACTIONS = ("checkpoint", "requeue", "pause", "resume", "signal", "stop", "cancel")
+_WAITING_FOR = {
+    "None": "waiting for the scheduler",
+    "Priority": "waiting behind jobs of higher priority",
+    "Resources": "waiting for nodes to come free",
+    "BeginTime": "held until its start time",
+    "Dependency": "waiting for another job",
+    "JobHeldUser": "held; scontrol release lets it start",
+    "JobHeldAdmin": "held by an administrator",
+    "PartitionTimeLimit": "its time is over the partition's limit, so it will not start",
+    "PartitionNodeLimit": "its nodes are over the partition's limit, so it will not start",
+    "PartitionConfig": "it asks for more than the partition has, so it will not start",
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: str
+    name: str
+    path: str
+    created: float
+    state: str
+    reason: str
+    traceback: str
+    stale: str | None
+    local: bool
+    job_id: str | None
+    attempt: int
+    step: int
+    fraction: float | None
+    where: str
+    progress: str
+    metrics: dict[str, float]  # the latest of each
+    refusals: dict[str, str | None]  # why each control does not apply
+
+
+def span(seconds: float) -> str:
+    minutes, second = divmod(max(round(seconds), 0), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    parts = [f"{amount}{unit}" for amount, unit in ((days, "d"), (hour, "h"), (minute, "m"), (second, "s"))]
+    first = next((index for index, part in enumerate(parts) if part[0] != "0"), 3)
+    return " ".join(part for index, part in enumerate(parts[first : first + 2]) if not index or part[0] != "0")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _where(history: History, state: str) -> str:
+    submission, attempt = history.submission, history.attempt
+    parts = ["local: on this machine, without Slurm" if submission.local else f"job {submission.job_id}"]
+    if len(history.attempts) > 1:
+        parts.append(f"attempt {len(history.attempts)}")
+    if attempt and state == "running" and not submission.local:
+        parts.append(attempt.nodes)
+    if submission.gpus or submission.tasks > 1:
+        parts.append(_counted(submission.gpus, "GPU") if submission.gpus else _counted(submission.tasks, "task"))
+    if attempt and attempt.deadline and state == "running":
+        left = attempt.deadline - time.time()
+        parts.append(f"{span(left if left < 120 else left // 60 * 60)} left")
+    return " · ".join(parts)
+
+
+def _waiting(job: JobView | None) -> str:
+    if job is None or job.state != "PENDING":
+        return "its nodes are starting" if job and job.state == "CONFIGURING" else ""
+    reason = _WAITING_FOR.get(job.reason, f"waiting ({job.reason})")
+    wait = (job.start or 0) - time.time()
+    return f"{reason}, starts in about {span(wait)}" if wait > 5 else reason
+
+
+def _progress(metrics: Metrics, state: str) -> tuple[float | None, str]:
+    progress, step = metrics.progress, metrics.step
+    epoch, epochs, steps = (progress.get(key) for key in ("epoch", "total_epochs", "total_steps"))
+    fraction = step / steps if steps else (epoch - 1) / epochs if epoch and epochs else None
+    parts = [f"epoch {epoch}" + (f"/{epochs}" if epochs else "")] if epoch else []
+    if progress:
+        parts.append(f"step {step:,}" + (f"/{steps:,}" if steps else ""))
+    if state == "running" and (speed := metrics.steps_per_second):
+        parts.append(f"{speed:,.0f} it/s" if speed >= 10 else f"{speed:.2g} it/s")
+        if steps:
+            parts.append(f"done in {span((steps - step) / speed)}")
+    return 1.0 if state == "completed" else fraction and min(fraction, 1.0), " · ".join(parts)
+
+
+def summarise(history: History, status: Status, job: JobView | None, stale: str | None, metrics: Metrics) -> Summary:
+    fraction, progress = _progress(metrics, status.state)
+    waiting = _waiting(job) if status.state in ("pending", "requeuing") else ""
+    return Summary(
+        id=history.folder.id,
+        name=history.spec.name,
+        path=str(history.folder.path),
+        created=history.spec.created,
+        state=status.state,
+        reason="; ".join(filter(None, (status.reason, waiting))),
+        traceback=status.traceback,
+        stale=stale if status.state in states.LIVE else None,
+        local=history.submission.local,
+        job_id=history.submission.job_id,
+        attempt=max(len(history.attempts), 1),
+        step=metrics.step,
+        fraction=fraction,
+        where=_where(history, status.state),
+        progress=progress,
+        metrics={name: series.values[-1] for name, series in metrics.series.items() if series.values},
+        refusals={action: states.refusal(history, status.state, action) for action in ACTIONS},
+    )

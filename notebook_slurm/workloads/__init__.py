@@ -1,0 +1,1 @@
+"""What a worker runs. Each kind has a `run(link)`."""

@@ -1,0 +1,1 @@
+"""`ns.fit`: a Lightning fit that can be saved between any two steps and resumed exactly."""

@@ -1,0 +1,201 @@
+"""Saves a fit when the leader says so, and resumes it.
+
+There are two places to save: just before a batch is fetched, and just before a validation. An order that
+comes during a validation saves the state from before it, and the validation is run again on resume.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from notebook_slurm.private.lightning import Internals
+from notebook_slurm.runtime.agreement import Order
+from notebook_slurm.runtime.link import Link
+from notebook_slurm.workloads.lightning import writer
+from notebook_slurm.workloads.lightning.loggers import Loggers
+from notebook_slurm.workloads.lightning.position import DataPosition
+from notebook_slurm.workloads.lightning.reporting import Reporter
+from notebook_slurm.workloads.lightning.snapshot import Snapshots
+from notebook_slurm.workloads.state import verify
+
+_EPOCH_IS_OVER = "end of epoch"
+_SHORT_VALIDATION_SECONDS = 2  # not worth preparing to interrupt
+
+
+def _digest(batch: object) -> str:
+    return _EPOCH_IS_OVER if batch is None else verify.digest(batch)
+
+
+@dataclass
+class _Before:
+    """The state from before the validation that is running."""
+
+    state: bytes
+    entries: dict[str, Any]
+    weights: str
+    gates_left: float
+    is_checked: bool = False
+
+
+class Conductor:
+    def __init__(self, link: Link, internals: Internals, loggers: Loggers, reporter: Reporter) -> None:
+        self.verdict = "continue"
+        self._link, self._internals, self._loggers, self._reporter = link, internals, loggers, reporter
+        self._trainer = internals.trainer
+        self._writer = writer.Writer(link, internals)
+        self._position = DataPosition(internals, is_resuming=link.resumes is not None)
+        self._to_resume: tuple[dict[str, Any], int, dict[str, Any]] | None = None
+        self._before: _Before | None = None
+        self._validation_seconds = math.inf
+        self._on_next_batch: list[Callable[[str], None]] = []
+        if link.resumes:
+            self._trainer.num_sanity_val_steps = 0
+            internals.on_checkpoint_read(self._read)
+        internals.after_train_start(self._start)
+        internals.around_batch(self._batch)
+        internals.around_validation(self._validation)
+        internals.before_validation_batch(self._validation_batch)
+
+    @property
+    def _is_sharded(self) -> bool:
+        return not self._internals.saves_one_plain_file()
+
+    def _start(self) -> None:
+        self._snapshots = Snapshots(self._internals, self._position, self._is_sharded)
+        self._link.send("looping")
+
+    def _batch(self, train: Callable[[], None]) -> None:
+        if self._to_resume and self._resume() == "validation":
+            return
+        if not self._internals.is_accumulating:
+            if self._snapshots.parallel:
+                self._snapshots.parallel.stop_watching()
+            if order := self._link.save_order():
+                self._save(order, self._freeze("batch"), {})
+        if self._on_next_batch:
+            self._internals.on_next_batch(self._report_next_batch)
+        train()
+        self._reporter.progress()
+
+    # Saving
+
+    def _weights(self) -> str:
+        return "" if self._is_sharded else verify.sample_of_weights(self._trainer.lightning_module)
+
+    def _freeze(self, before: str) -> bytes:
+        extra = {"before": before, "loggers": self._loggers.capture(), "weights": self._weights()}
+        return verify.freeze(self._snapshots.capture() | extra)
+
+    def _save(self, order: Order, state: bytes, entries: dict[str, Any]) -> None:
+        self._loggers.flush()
+        self.verdict = self._writer.write(order, state, entries)
+        name = self._writer.last_name
+
+        def record(digest: str) -> None:
+            record = {"type": "next_batch", "checkpoint": name, "rank": self._link.rank, "digest": digest}
+            self._link.send("record", record=record)
+
+        if self.verdict == "continue":
+            if self._before is None:
+                self._on_next_batch.append(record)
+            elif self._internals.fetcher.done:
+                record(_EPOCH_IS_OVER)
+            return
+        record(self._peek(verify.thaw(state, self._trainer.strategy.root_device)))
+        if self.verdict == "stop":
+            self._internals.run_end_of_training_hooks()
+        raise self._internals.leave_fit()
+
+    def _peek(self, state: dict[str, Any]) -> str:
+        """The digest of the batch that follows this state. It uses that batch up."""
+        self._snapshots.generators().restore(state["random"])
+        return _digest(self._internals.take_batch())
+
+    def _report_next_batch(self, batch: Any) -> None:
+        digest = _digest(batch)
+        while self._on_next_batch:
+            self._on_next_batch.pop(0)(digest)
+
+    def _validation(self, validate: Callable[[], None]) -> None:
+        # Every rank must pass the same number of gates, so the one with the fewest batches sets it.
+        gates = sum(self._trainer.num_val_batches) if self._validation_seconds > _SHORT_VALIDATION_SECONDS else 0
+        if self._is_sharded or self._internals.is_accumulating:
+            gates = 0
+        elif self._link.world_size > 1:
+            gates = min(writer.gather(gates if math.isfinite(gates) else 0, self._link.world_size))
+        if gates:
+            entries = self._internals.capture_checkpoint_entries()
+            self._before = _Before(self._freeze("validation"), entries, self._weights(), gates)
+        began = time.monotonic()
+        validate()
+        self._before, self._validation_seconds = None, time.monotonic() - began
+        self._reporter.validated()
+
+    def _validation_batch(self) -> None:
+        if (before := self._before) is None or before.gates_left <= 0:
+            return
+        # Weight averaging validates with other weights than those that it trains.
+        if not before.is_checked and self._weights() != before.weights:
+            self._before = None
+            return
+        before.is_checked = True
+        before.gates_left -= 1
+        if order := self._link.save_order():
+            self._save(order, before.state, before.entries)
+
+    def save_result(self) -> None:
+        self._reporter.announce_best()
+        order = {"waits": False, "cause": "result"}
+        self._writer.write(order, None, {}, keep=True, resumable=False)
+        self._link.flush()
+        if self._link.rank == 0:
+            self._link.remember("result", self._writer.last_name)
+
+    # Resuming
+
+    def _read(self, checkpoint: dict[str, Any]) -> None:
+        states = writer.rank_states(checkpoint)
+        state = verify.thaw(states[self._link.rank % len(states)], self._trainer.strategy.root_device)
+        self._to_resume = (state, len(states), checkpoint.get("state_dict", {}))
+        self._position.build_with = state["data"]["built_with"]
+        # At its last step Lightning would call the fit done, and leave out the validation that was cut short.
+        self._extra_steps = int(checkpoint.get("global_step") == self._trainer.max_steps)
+        self._internals.allow_extra_steps(self._extra_steps)
+
+    def _resume(self) -> str:
+        """Returns what comes next: "batch" or "validation"."""
+        assert self._to_resume and self._link.resumes
+        (state, world_size, weights), self._to_resume = self._to_resume, None
+        self._internals.allow_extra_steps(-self._extra_steps)
+        if self._weights() != state["weights"]:  # a start-up hook has initialised them again
+            self._trainer.lightning_module.load_state_dict(weights, strict=False)
+        differing = self._snapshots.restore(state, world_size)
+        before = str(state["before"])
+        self._loggers.restore(state["loggers"], self._internals.logger_step + (before == "validation"))
+        self._reporter.progress()
+        expected = None
+        if world_size == self._link.world_size:
+            expected = self._link.history.next_batches.get((self._link.resumes.name, self._link.rank))
+
+        def report(digest: str | None) -> None:
+            if digest != expected:
+                differing.append("the next batch is not the one that would have come")
+            everyones = writer.gather((differing, expected is not None), self._link.world_size)
+            text = verify.verdict(self._trainer.global_step, [each for found, _ in everyones for each in found])
+            if not any(found for found, _ in everyones) and not all(checked for _, checked in everyones):
+                text = (
+                    f"resumed at step {self._trainer.global_step:,}; the next batch was not recorded, so is unchecked"
+                )
+            if self._link.rank == 0:
+                self._link.note(text)
+
+        if before == "batch":
+            self._on_next_batch.append(lambda digest: report(expected and digest))
+        elif expected is None or self._internals.fetcher.done:
+            report(expected and _EPOCH_IS_OVER)
+        else:
+            report(self._peek(state))
+            self._snapshots.restore_data(state)
+        return before

@@ -1,0 +1,20 @@
+"""`ns.script`: run a file as `python FILE ARGS` would."""
+
+import os
+import sys
+
+from notebook_slurm.runtime.link import Link
+
+
+def run(link: Link) -> None:
+    spec, copy = link.history.spec, link.folder.script
+    sys.argv = list(spec.argv)
+    original = os.path.join(spec.cwd, sys.argv[0])
+    sys.path.insert(1, os.path.dirname(os.path.realpath(original)))
+    main = vars(sys.modules["__main__"])
+    main["__file__"] = original
+    try:
+        exec(compile(copy.read_bytes(), copy, "exec", dont_inherit=True), main)
+    except SystemExit as exit:
+        if exit.code not in (0, None):
+            raise

@@ -1,0 +1,1 @@
+"""State that a checkpoint does not hold. Each part captures and restores one kind."""

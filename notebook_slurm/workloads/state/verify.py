@@ -1,0 +1,75 @@
+"""What a resume compares, to tell whether it is exact."""
+
+import io
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+
+def conditions(world_size: int, device: torch.device) -> dict[str, object]:
+    """What decides the last bits of a result, other than the state."""
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    on_gpu = device.type == "cuda"
+    return {
+        "the number of processes": world_size,
+        "the device": torch.cuda.get_device_name(device) if on_gpu else named[1] if named else platform.machine(),
+        "the number of threads": None if on_gpu else torch.get_num_threads(),
+        "torch": str(torch.__version__),
+    }
+
+
+def differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    return [f"{name} changed from {then[name]} to {now[name]}" for name in now if then[name] != now[name]]
+
+
+def verdict(step: int, differing: list[str], detail: str = "") -> str:
+    if differing:
+        return f"resumed at step {step:,}, not exactly: {'; '.join(dict.fromkeys(differing))}"
+    return f"resumed exactly at step {step:,}{detail}"
+
+
+def _contents(value: Any, depth: int = 0) -> Iterator[bytes]:
+    if isinstance(value, torch.Tensor):
+        if value.layout == torch.strided and not value.is_nested and value.numel():
+            yield value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield value.tobytes()
+    elif isinstance(value, str | bytes | int | float):
+        yield repr(value).encode()
+    elif depth < 6:
+        items = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
+        for item in items.values() if isinstance(items, Mapping) else items:
+            yield from _contents(item, depth + 1)
+
+
+def digest(value: object) -> str:
+    hashed = xxhash.xxh3_64()
+    for content in _contents(value):
+        hashed.update(content)
+    return hashed.hexdigest()
+
+
+def sample_of_weights(module: torch.nn.Module) -> str:
+    """Enough to see that they were swapped or made anew."""
+    return digest([parameter.detach().flatten()[:8] for parameter in module.parameters()])
+
+
+def freeze(state: object) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def thaw(frozen: bytes | Path, device: torch.device) -> Any:
+    """Tensors that were on a GPU come back on this rank's device."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.cuda(device) if location.startswith("cuda") and device.type == "cuda" else storage
+
+    return torch.load(io.BytesIO(frozen) if isinstance(frozen, bytes) else frozen, place, weights_only=False)
