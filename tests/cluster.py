@@ -227,6 +227,9 @@ class Cluster:
     def lift_hold(self, job_id):
         """Skip the two minutes for which Slurm holds a job that it has requeued."""
         until(lambda: sh("squeue", "-h", "-j", job_id, "-o", "%T %r") == "PENDING BeginTime", every=0.1)
+        # Slurm fails a job that restarts within the second in which it was requeued.
+        requeued = int(sh("env", "SLURM_TIME_FORMAT=%s", "squeue", "-h", "-j", job_id, "-o", "%V"))
+        until(lambda: time.time() > requeued + 1.1)
         sh("scontrol", "update", f"JobId={job_id}", "StartTime=now")
 
     def clear(self):
@@ -234,6 +237,8 @@ class Cluster:
             subprocess.run(["scancel", "--signal=KILL", "--full", *jobs], capture_output=True)
             subprocess.run(["scancel", *jobs], capture_output=True)
             until(lambda: not self.jobs())
+        for path in self.small.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def close(self):
         for name in [*NODES, *self._processes]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -129,12 +128,12 @@ class Run:
 
     def checkpoint(self) -> Path | None:
         """Save and keep training. Returns the file once it is whole, or None if the work's own handler saves."""
-        began = time.time()
+        before = self.checkpoints
         answer = controls.ask(self.tracker, "checkpoint")
         if answer:
             return self.tracker.folder.checkpoints / str(answer["value"]) if answer["value"] else None
         # The attempt ended first, and its own last save will do.
-        if (saved := self.checkpoints) and saved[-1].stat().st_mtime >= began - 1:
+        if (saved := self.checkpoints) and saved[-1] not in before:
             return saved[-1]
         raise UsageError(f"Cannot checkpoint {self.id}: the run is {self.state}.")
 

@@ -24,6 +24,7 @@ from notebook_slurm.store.folder import RunFolder, Spec
 
 # One at a time: each takes the random streams in turn, and may remove data files if it fails.
 _submitting = threading.Lock()
+_LOOP = "job.steps("  # seen in the source, it enables the controls during start-up too
 _FOR_FITS = ("max_epochs", "max_steps", "ckpt_path")
 
 
@@ -31,7 +32,7 @@ def _plan(kind: str, default_name: str, options: Options) -> tuple[RunFolder, Sp
     """None after a dry run. Raises for anything that can be known before a file is written."""
     options = jobs.placed(options)
     folder = RunFolder.propose(settings.root(options), options.get("name", default_name))
-    spec = Spec(options.get("name", default_name), kind, os.getcwd(), sys.executable, saves=kind == "fit")
+    spec = Spec(options.get("name", default_name), kind, os.getcwd(), sys.executable)
     if not os.path.isdir(options.get("chdir", ".")):
         raise UsageError(f"chdir is {options['chdir']}, which is not a folder.")
     job_script = jobs.script(folder, spec, options, 1)
@@ -88,8 +89,8 @@ def ship(kind: str, name: str, work: dict[str, Any], parts: Mapping[str, object]
             raise UsageError(
                 f"{culprit} cannot be sent to the job: {error}. Create it in the job, inside setup() or the function."
             ) from None
-        spec.origins, uses_steps = snapshot.take(folder.code, packed.cells.text)
-        spec.saves = spec.saves or uses_steps
+        spec.origins = snapshot.take(folder.code, packed.cells.text)
+        spec.saves = kind == "fit" or _LOOP in packed.cells.text
         run = _queue(folder, spec, options)
     run.outputs.originals = packed.definitions
     return run
@@ -134,5 +135,6 @@ def script(path: str | os.PathLike[str], /, *argv: object, **options: Any) -> Ru
     spec.import_paths = []
     with _submitting, _building(folder):
         folder.script.write_bytes(source)
-        spec.origins, spec.saves = snapshot.take(folder.code, source.decode(errors="replace"), file.resolve().parent)
+        text = source.decode(errors="replace")
+        spec.origins, spec.saves = snapshot.take(folder.code, text, file.resolve().parent), _LOOP in text
         return _queue(folder, spec, resolved)

@@ -31,6 +31,7 @@ class Tracker:
         self.was_queried = False
         self.needs_query = True  # something happened whose outcome only Slurm knows
         self._lifted = 0  # the attempt
+        self._requeue_seen: dict[int, float] = {}
         self._metrics = Metrics(folder.metrics)
         self._job_log = Follower(folder.job_log(self.history.submission.number))
         self._phase = self._current_phase()
@@ -106,14 +107,21 @@ class Tracker:
             if job is None or job.state in slurm.ENDED:
                 self._job_is_over(number, job)
             attempt = self.history.attempt
-            # While the job is still COMPLETING, Slurm accepts the change and then loses it.
-            if not (self.awaits_lifting and attempt and job and job.state == "PENDING"):
-                return
+        if self.awaits_lifting and attempt and job and job.restarts > attempt.restart:
+            self._lift_hold(job, attempt.number)
+
+    def _lift_hold(self, job: JobView, attempt: int) -> None:
+        seen = self._requeue_seen.setdefault(attempt, time.monotonic())
+        # While the job is still COMPLETING, Slurm accepts the change and then loses it.
+        if job.state != "PENDING":
+            return
+        # A job that restarts within the second in which it was killed fails: "Job credential revoked".
+        time.sleep(max(0, seen + 1 - time.monotonic()))
         with suppress(SlurmError):
             # Any other reason, or a much later start, is a hold that somebody asked for.
             if job.reason == "BeginTime" and (job.start or 0) < time.time() + _LONGEST_REQUEUE_HOLD:
                 slurm.lift_requeue_hold(job.id)
-            self._lifted = attempt.number
+            self._lifted = attempt
 
     @property
     def awaits_lifting(self) -> bool:

@@ -18,9 +18,10 @@ from notebook_slurm.store.folder import RunFolder, Spec
 from notebook_slurm.store.history import History, Submission
 
 ENTRY_POINT = "notebook_slurm.runtime"
+RESCUE = "notebook_slurm.runtime.rescue"
 _WARNING_SECONDS = 90
 # sbatch's words when the controller may have taken the job all the same.
-_LOST_REPLY = ("timed out", "zero bytes", "connection", "communication", "make sense")
+_LOST_REPLY = ("timed out", "zero bytes", "connection", "communication")
 _LOST_REPLY_SECONDS = 20
 
 
@@ -33,7 +34,7 @@ def script(folder: RunFolder, spec: Spec, options: Options, number: int) -> str:
     task = ["bash", "-c", "trap '' USR1 USR2; exec \"$@\"", "task", *python, ENTRY_POINT]
     task += [str(folder.path), str(number)]
     # An empty job log then means that the node could not write to the folder.
-    setup = ['echo "notebook-slurm: job starts on $(hostname)"', "set -e", *options.get("setup", [])]
+    setup = [f'echo "{slurm.JOB_STARTS} $(hostname)"', "set -e", *options.get("setup", [])]
     if options.get("local"):
         controller = [*python, local.__name__, str(layout.tasks), str(limit), str(warning), *task]
         return "\n".join(["#!/bin/bash", *setup, "exec " + shlex.join(controller), ""])
@@ -46,7 +47,9 @@ def script(folder: RunFolder, spec: Spec, options: Options, number: int) -> str:
         srun.append(f"--cpus-per-task={options['cpus_per_task']}")
     told = {"job_name": folder.id} | sbatch_options(options, layout)
     told |= {"output": str(folder.job_log(number)).replace("%", "%%"), "export": "ALL"}
-    return submitit.sbatch_script(shlex.join(srun + task), told, setup, warning)
+    # srun kills every task when a node restarts under it, and Slurm need not requeue the job for that.
+    rescue = shlex.join([*python, RESCUE, str(folder.path), str(number)])
+    return submitit.sbatch_script(f"{shlex.join(srun + task)} ||\n{rescue}", told, setup, warning)
 
 
 def _refusal(error: object) -> SlurmError:
@@ -83,7 +86,7 @@ def _sbatch(path: Path, cwd: str, variables: dict[str, str]) -> str:
     except submitit.Refused as error:
         # Never send it again: the controller may have queued the first.
         lost = any(words in str(error).lower() for words in _LOST_REPLY)
-        if job_id := _find(path, _LOST_REPLY_SECONDS if lost else 0):
+        if lost and (job_id := _find(path, _LOST_REPLY_SECONDS)):
             return job_id
         raise _refusal(error) from None
     except KeyboardInterrupt:

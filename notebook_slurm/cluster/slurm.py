@@ -15,6 +15,7 @@ ENDED = frozenset(
     {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "PREEMPTED", "NODE_FAIL", "OUT_OF_MEMORY"}
     | {"BOOT_FAIL", "DEADLINE", "REVOKED"}
 )
+JOB_STARTS = "notebook-slurm: job starts on"
 _PATIENCE_SECONDS = 30
 # The script's path comes last because it may hold the separator.
 _COLUMNS = "JobID:|,State:|,Reason:|,RestartCnt:|,StartTime:|,EndTime:|,Command:"
@@ -98,9 +99,17 @@ def signals_reach_descendants() -> bool:
     return not re.search(r"ProctrackType\s*=\s*proctrack/(cgroup|pgid)", command("scontrol", "show", "config"))
 
 
+def _of_last_start(job_log: str) -> str:
+    return job_log.rpartition(JOB_STARTS)[2]
+
+
+def lost_a_node(job_log: str) -> bool:
+    return bool(re.search(r"srun: error: .*(missing step on node|Node failure on)", _of_last_start(job_log)))
+
+
 def cause_in_log(job_log: str) -> str | None:
     """Why Slurm last ended the job. It says so in the job's output, which outlives its own memory."""
-    notices = re.findall(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT (.*?)\*\*\*", job_log)
+    notices = re.findall(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT (.*?)\*\*\*", _of_last_start(job_log))
     if not notices:
         return None
     return next((cause for words, cause in _CAUSES.items() if words in notices[-1].upper()), "cancelled")

@@ -1,5 +1,7 @@
 """A cloudpickle Pickler that leaves the notebook's classes alone and keeps its cells' file names."""
 
+import importlib
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +18,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         stand_in: dict[str, Any] = self.globals_ref.setdefault(id(namespace), {})
         return stand_in
 
-    def by_value(self, definition: type | types.FunctionType) -> Any:
-        """cloudpickle's reduction, or NotImplemented for something importable."""
-        reduction = super().reducer_override(definition)
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle knows plain modules only, and torch.backends.cudnn is not one.
+        if issubclass(type(value), types.ModuleType) and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
+        reduction = super().reducer_override(value)
         if reduction is not NotImplemented and reduction[0] in (_make_skeleton_class, _make_skeleton_enum):
             # With its tracking id, a class loaded in the process that defined it overwrites the live one.
             make, (*arguments, _tracking_id, extra), *rest = reduction

@@ -254,9 +254,18 @@ class Internals:
 
     def restore_logged(self, saved: dict[str, Any]) -> None:
         module = self._module("trainer.connectors.logger_connector.result")
+
+        class Sync(module._Sync):  # type: ignore[misc,name-defined]
+            """`sync_dist` is off with one process, so after a resize `self.log` would find its arguments changed."""
+
+            def __eq__(self, other: Any) -> bool:
+                if self.should != other.should:  # type: ignore[has-type]
+                    self.should = other.should
+                return True
+
         for key, each in saved["results"].items():
             meta = module._Metadata(**each["meta"])
-            meta.sync = module._Sync(fn=self.trainer.strategy.reduce, **each["sync"])
+            meta.sync = Sync(fn=self.trainer.strategy.reduce, **each["sync"])
             result = self._epoch._results[key] = module._ResultMetric(meta, each["is_tensor"])
             vars(result).update(each["state"])
             if not each["is_tensor"]:

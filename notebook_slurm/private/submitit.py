@@ -5,12 +5,13 @@ Its own entry point is not used: it imports numpy and waits for a pickle before 
 
 import os
 import shlex
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from submitit import SlurmExecutor
-from submitit.core import utils
+from submitit.helpers import CommandFunction
 from submitit.local.local import Controller
 from submitit.slurm.slurm import _make_sbatch_string
 
@@ -41,11 +42,13 @@ def sbatch_script(command: str, options: dict[str, Any], setup: list[str], warni
 
 
 def sbatch(script: Path, cwd: str, environment: dict[str, str]) -> str:
-    try:
-        reply = utils.CommandFunction(["sbatch", str(script)], verbose=False, cwd=cwd, env=environment)()
-        return SlurmExecutor._get_job_id_from_submission_command(reply)
-    except (utils.FailedJobError, utils.FailedSubmissionError, OSError) as error:
-        raise Refused(str(error)) from None
+    # Always exits with 0, since submitit would otherwise print sbatch's complaint into the notebook.
+    command = ["/bin/sh", "-c", '"$0" "$1" 2>&1; true', shutil.which("sbatch") or "sbatch", str(script)]
+    reply = CommandFunction(command, verbose=False, cwd=cwd, env=environment)()
+    _, accepted, rest = reply.rpartition("Submitted batch job")
+    if not accepted:
+        raise Refused(reply or "zero bytes came back")
+    return SlurmExecutor._get_job_id_from_submission_command(accepted + rest)
 
 
 class _CountingController(Controller):

@@ -23,6 +23,7 @@ from notebook_slurm.store.states import CANNOT_SAVE
 
 POLL_SECONDS = 0.1
 JOIN_SECONDS = 300  # for every task to start
+LAST_JOIN_SECONDS = 2  # after SIGTERM, which ends the tasks that have not
 ECHO_SECONDS = 0.5  # after a failure, for the rank that caused it to be heard
 LINGER_SECONDS = 10  # for a worker that is done to exit, and for a node to confirm a kill
 CANCEL_SECONDS = 10  # for a cancelled run to save
@@ -85,7 +86,7 @@ class Leader:
                 self._read_requests()
                 self._report_signals()
                 self._keep_saving()
-            elif self._terminated or time.monotonic() - began > JOIN_SECONDS:
+            elif time.monotonic() - began > (LAST_JOIN_SECONDS if self._terminated else JOIN_SECONDS):
                 self._kill_in(0)
             self._enforce_deadlines()
         status = endings.conclude(self._journal, self._ending())

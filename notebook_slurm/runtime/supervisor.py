@@ -98,6 +98,7 @@ class Supervisor:
             print("[nbslurm] lost the connection to rank 0", file=sys.stderr)
             return 1
         finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, _RELAYED)
             self._kill_work()
 
     def _reap(self) -> None:

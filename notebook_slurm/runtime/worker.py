@@ -1,5 +1,6 @@
 """The process whose main thread runs the user's work."""
 
+import gc
 import importlib
 import os
 import signal
@@ -51,6 +52,7 @@ def main(history: History, task: Task, wire: Wire, postmortem: Postmortem) -> in
     link, pid = Link(history, task, wire), os.getpid()
     postmortem.arm()
     link.start()
+    gc.disable()  # until the work is unpacked: a fifth of importing torch is spent looking for garbage
     status, report = 0, {"how": "returned"}
     try:
         _prepare(history, task)

@@ -47,7 +47,7 @@ class Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType or issubclass(kind, type):
-            reduction = self.by_value(value)
+            reduction = super().reducer_override(value)
             if reduction is not NotImplemented:
                 self.definitions.append(value)
             return reduction
@@ -58,7 +58,8 @@ class Packer(cloudpickle.Pickler):
         if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
             raise pickle.PicklingError(f"cannot pickle the open file {value.name!r}")
         reduction = self._data.reduce(value)
-        return recipe.reduce(value) if reduction is NotImplemented else reduction
+        reduction = recipe.reduce(value) if reduction is NotImplemented else reduction
+        return super().reducer_override(value) if reduction is NotImplemented else reduction
 
 
 def dump(work: object, folder: RunFolder, data: Buffers) -> Packer:

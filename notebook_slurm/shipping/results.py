@@ -24,13 +24,11 @@ def dump(value: object, path: Path, definitions: list[Definition]) -> None:
             return places.get(id(value))
 
         def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, type | types.FunctionType):
-                return self.by_value(value)
             torch = sys.modules.get("torch")
             if torch and type(value) is torch.TypedStorage and torch_private.untyped(value).is_cuda:
                 # The login node may have no GPU.
                 return torch_private.typed(torch_private.untyped(value).cpu(), value.dtype).__reduce__()
-            return NotImplemented
+            return super().reducer_override(value)
 
     with whole_file(path) as part, part.open("wb") as file:
         Pickler(file).dump(value)

@@ -13,7 +13,6 @@ from importlib import machinery, util
 from pathlib import Path
 
 _IMPORT = re.compile(r"(?:^|[:;])\s*(?:from\s+(\w+)[\w.]*\s+import\b|import\s+([\w., ]+))", re.MULTILINE)
-_USES_STEPS = re.compile(r"\bjob\.steps\(")
 _NOT_COPIED = {"__main__", "__mp_main__", "notebook_slurm", "sitecustomize", "usercustomize"}
 
 
@@ -89,10 +88,10 @@ def _imported_names(source: str) -> Iterator[str]:
                 yield name
 
 
-def take(code: Path, source: str, script_folder: Path | None = None) -> tuple[dict[str, str], bool]:
+def take(code: Path, source: str, script_folder: Path | None = None) -> dict[str, str]:
     """Copy the local modules that are imported here or named in `source`, and those that they name.
 
-    Returns where each came from, and whether any of it loops over `job.steps`.
+    Returns where each came from.
     """
     modules = dict(sys.modules)
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules.values())
@@ -101,7 +100,6 @@ def take(code: Path, source: str, script_folder: Path | None = None) -> tuple[di
     if script_folder is None:
         waiting |= {name for name in modules if "." not in name}
     origins: dict[str, str] = {}
-    uses_steps = bool(_USES_STEPS.search(source))
     seen = set(_NOT_COPIED)
     while waiting := waiting - seen:
         seen.add(name := waiting.pop())
@@ -110,8 +108,7 @@ def take(code: Path, source: str, script_folder: Path | None = None) -> tuple[di
             origins.setdefault(entry, str(place))
             for text in _copy(place, code / entry, imported | {place}):
                 waiting.update(_imported_names(text))
-                uses_steps = uses_steps or bool(_USES_STEPS.search(text))
-    return origins, uses_steps
+    return origins
 
 
 def install(code: Path, origins: dict[str, str], paths: Iterable[str]) -> None:

@@ -1,5 +1,6 @@
 """`ns.script`: run a file as `python FILE ARGS` would."""
 
+import gc
 import os
 import sys
 
@@ -13,6 +14,7 @@ def run(link: Link) -> None:
     sys.path.insert(1, os.path.dirname(os.path.realpath(original)))
     main = vars(sys.modules["__main__"])
     main["__file__"] = original
+    gc.enable()
     try:
         exec(compile(copy.read_bytes(), copy, "exec", dont_inherit=True), main)
     except SystemExit as exit:

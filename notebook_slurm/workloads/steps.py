@@ -132,7 +132,7 @@ class Loops:
         return {"step": self._link.step, "loop": self._index, "keep": is_end}
 
     def _save(self, order: Order, objects: _Objects, next_step: int, is_end: bool = False) -> str:
-        write = functools.partial(torch.save, self._state(objects, next_step))
+        write = functools.partial(verify.write, self._state(objects, next_step))
         return self._link.save(order, self._file(), write, **self._about(is_end))
 
     def _end_order(self) -> Order:
@@ -168,7 +168,7 @@ class Loops:
                 # A break and an exception look alike from here. Only a next loop proves that it was a break.
                 with suppress(OSError, RuntimeError):
                     written = link.folder.checkpoints / f".{self._file().name}.part"
-                    torch.save(self._state(objects, count), written)
+                    verify.write(self._state(objects, count), written)
                     self._left_early = (written, self._about(is_end=True))
                 raise
             if link.rank == 0:

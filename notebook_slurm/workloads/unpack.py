@@ -1,5 +1,6 @@
 """Makes the worker look, to the work, like the kernel that it came from."""
 
+import gc
 import pickle
 import sys
 import types
@@ -30,5 +31,7 @@ def unpack(folder: RunFolder) -> Payload:
     for name, definition in payload.by_name(loaded.definitions).items():
         main.setdefault(name, definition)
     ForkingPickler.reducer_override = _cells_by_value  # type: ignore[method-assign,assignment]
+    gc.freeze()  # what was imported stays, so later collections need not look at it
+    gc.enable()
     ambient.apply(loaded.work["ambient"])
     return loaded

@@ -38,6 +38,8 @@ def _arguments(link: Link, given: dict[str, Any], lightning: Any) -> dict[str, A
     arguments.setdefault(
         "enable_progress_bar", any(isinstance(each, lightning.callbacks.ProgressBar) for each in callbacks)
     )
+    if link.resumes:
+        arguments.setdefault("enable_model_summary", False)
     if submission.gpus and not torch.cuda.is_available() and link.rank == 0:
         link.note("the job has GPUs, but this build of torch sees none")
     return arguments

@@ -45,6 +45,7 @@ class Reporter:
             for name, value in values.items()
             if isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
         }
+        numbers.pop("hp_metric", None)  # TensorBoardLogger's placeholder
         self._link.metrics.add(self._trainer.global_step, numbers)
 
     def _count_totals(self) -> dict[str, int | None]:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.agreement import Order
 from notebook_slurm.runtime.link import Link
+from notebook_slurm.workloads.state import verify
 
 KEY = "notebook_slurm"
 VERSION = 1
@@ -46,7 +47,7 @@ class Writer:
         about["step"] = trainer.global_step
         if self._internals.saves_one_plain_file():
             return link.save(
-                order, path, functools.partial(torch.save, checkpoint) if link.rank == 0 else None, **about
+                order, path, functools.partial(verify.write, checkpoint) if link.rank == 0 else None, **about
             )
         # It counts only once it is announced, so the strategy may write in place.
         trainer.strategy.save_checkpoint(checkpoint, path)

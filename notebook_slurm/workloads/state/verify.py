@@ -60,6 +60,12 @@ def sample_of_weights(module: torch.nn.Module) -> str:
     return digest([parameter.detach().flatten()[:8] for parameter in module.parameters()])
 
 
+def write(state: object, path: Path) -> None:
+    # Through a Python file, because torch's own writer hides why a write failed.
+    with path.open("wb") as file:
+        torch.save(state, file)
+
+
 def freeze(state: object) -> bytes:
     buffer = io.BytesIO()
     torch.save(state, buffer)

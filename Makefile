@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# Set it to a requirement such as torch==2.13.0 to choose the build of torch.
+TORCH ?= torch
+OLDEST = $(VENV)/oldest-lightning
+PIP = $(BIN)/python -m pip install --quiet
+PYTEST = $(BIN)/python -m pytest -n 3 --dist worksteal
+
+.PHONY: demo test quick lint system
+
+demo: $(VENV)/installed
+	$(BIN)/nbslurm demo
+
+test: $(VENV)/installed-dev $(OLDEST) system
+	$(PYTEST)
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m both_ends
+
+quick: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -q -m "not slow"
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# What the test cluster and the browser tests need. Elsewhere than as root on Debian, those tests skip.
+system:
+	@tests/install-system-packages
+
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) "$(TORCH)"
+	$(PIP) -e .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(PIP) -e ".[dev]"
+	touch $@
+
+$(OLDEST): | $(VENV)/installed
+	$(PIP) --no-deps --target $@ "lightning==2.5.0.post0"

@@ -1,0 +1,60 @@
+"""What the benchmarks share: the test cluster with Slurm's default timings, the peer, and the report."""
+
+import os
+import statistics
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests import cluster as clusters
+
+REPOSITORY = str(Path(__file__).parents[1])
+
+
+@contextmanager
+def on_cluster():
+    if why := clusters.obstacle():
+        sys.exit(why)
+    cluster = clusters.Cluster()
+    (work := cluster.path / "work").mkdir()
+    os.chdir(work)
+    os.environ |= {
+        "XDG_STATE_HOME": str(work),
+        "XDG_CONFIG_HOME": str(work),
+        "PYTHONPATH": REPOSITORY,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONWARNINGS": "ignore",
+    }
+    try:
+        yield cluster.configure()
+    finally:
+        os.chdir("/")
+        cluster.close()
+
+
+def by_hand(function, nodes=1, **parameters):
+    """The peer: submitit as its documentation uses it, with the signal that Lightning's documentation asks for."""
+    import submitit
+
+    executor = submitit.AutoExecutor("submitit")
+    executor.update_parameters(
+        timeout_min=60,
+        nodes=nodes,
+        tasks_per_node=1,
+        slurm_additional_parameters={"signal": "USR1@90", "requeue": True},
+        **parameters,
+    )
+    return executor.submit(function)
+
+
+def report(what, ours, theirs=None, unit="s", target=""):
+    """Medians, with the range of the samples."""
+
+    def summary(samples):
+        spread = f" ({min(samples):.3g} to {max(samples):.3g}, n={len(samples)})" if len(samples) > 1 else ""
+        return f"{statistics.median(samples):.4g} {unit}{spread}"
+
+    line = f"{what}: ours {summary(ours)}"
+    if theirs:
+        line += f"; peer {summary(theirs)}; ratio {statistics.median(ours) / statistics.median(theirs):.3f}"
+    print(line + f"  [target: {target}]" * bool(target), flush=True)

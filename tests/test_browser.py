@@ -1,0 +1,191 @@
+"""The panel, in JupyterLab and Chromium. Screenshots go to test-output/."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import notebook_slurm as ns
+from tests.cluster import until
+from tests.conftest import require
+from tests.kernel import MODEL_CELL
+
+SCREENSHOTS = Path(__file__).parents[1] / "test-output"
+TOKEN = "a-token-for-this-test"
+QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+expect.set_options(timeout=90_000)
+
+
+class Lab:
+    def __init__(self, page, port):
+        self.page, self.port = page, port
+
+    def open(self, *cells):
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        nbformat.write(notebook, "work.ipynb")
+        self.page.goto(f"http://127.0.0.1:{self.port}/lab/tree/work.ipynb?token={TOKEN}")
+        self.await_kernel()
+
+    def await_kernel(self):
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
+        )
+
+    def command(self, name, **arguments):
+        self.page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
+
+    def run(self, index):
+        self.page.evaluate("index => { window.jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
+        self.command("notebook:run-cell")
+        cell = self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
+        expect(cell.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
+        return cell.locator(".jp-OutputArea")
+
+    def restart_kernel(self):
+        self.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        self.await_kernel()
+
+    def photograph(self, element, name):
+        SCREENSHOTS.mkdir(exist_ok=True)
+        element.screenshot(path=SCREENSHOTS / f"{name}.png")
+
+
+@pytest.fixture
+def lab(cluster, tmp_path):
+    require(not shutil.which("chromium") and "the browser tests need chromium on PATH")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = tmp_path / "lab/@jupyterlab"
+    for plugin, values in {
+        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+        "notebook-extension/tracker": {"windowingMode": "none"},
+    }.items():
+        (settings / plugin).parent.mkdir(parents=True)
+        (settings / f"{plugin}.jupyterlab-settings").write_text(json.dumps(values))
+    command = ["jupyter-lab", "--no-browser", "--allow-root", f"--port={port}", "--ip=127.0.0.1"]
+    command += ["--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
+    folders = {"JUPYTERLAB_SETTINGS_DIR": "lab", "JUPYTERLAB_WORKSPACES_DIR": "spaces", "JUPYTER_RUNTIME_DIR": "run"}
+    environment = os.environ | {name: str(tmp_path / folder) for name, folder in folders.items()}
+    server = subprocess.Popen(command, env=environment | {"JUPYTER_TOKEN": TOKEN}, stderr=subprocess.DEVNULL)
+    try:
+        until(lambda: list((tmp_path / "run").glob("jpserver-*.json")))
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_BROWSER)
+            page = browser.new_page(viewport={"width": 1400, "height": 2200})
+            page.set_default_timeout(90_000)
+            yield Lab(page, port)
+            browser.close()
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def press(panel, label):
+    panel.get_by_role("button", name=label).click()
+
+
+def test_train_control_and_reattach(lab):
+    Path("brake").touch()
+    lab.open(
+        "%load_ext notebook_slurm",
+        MODEL_CELL + "signal.signal(signal.SIGUSR1, lambda *_: print('my handler ran'));",
+        "run = %slurm_fit model --max-epochs 100 --time 4h",
+        "%load_ext notebook_slurm\nagain = %slurm_attach net",
+        "print('weights:', float(again.result().layers[0].weight.detach().abs().sum()) > 0)",
+    )
+    lab.run(0)
+    lab.run(1)
+    panel = lab.run(2).locator(".nbslurm")
+    state, log = panel.locator(".nbslurm-state"), panel.locator(".nbslurm-log")
+    expect(state).to_have_text("running")
+    expect(log).to_contain_text("epoch 1, step 20: val_loss")
+    expect(panel.locator("svg")).to_be_visible()
+    run = ns.attach("net")
+    expect(panel).to_contain_text(f"job {run.job_id}")
+
+    press(panel, "Checkpoint")
+    expect(panel).to_contain_text("Saved step-")
+    saved_at = run.step
+    until(lambda: run.step > saved_at + 2)
+    press(panel, "Signal")
+    expect(log).to_contain_text("my handler ran")
+    press(panel, "Requeue")
+    expect(log).to_contain_text("resumed exactly at step")
+    expect(panel).to_contain_text("attempt 2")
+    resumed_at = run.step
+    until(lambda: run.step > resumed_at + 40)
+    lab.photograph(panel, "panel")
+    press(panel, "Pause")
+    expect(state).to_have_text("paused")
+    expect(panel.get_by_role("button", name="Checkpoint")).to_be_disabled()
+    press(panel, "Load weights")
+    expect(panel).to_contain_text("Loaded step-")
+    press(panel, "Resume")
+    expect(state).to_have_text("running")
+
+    lab.restart_kernel()
+    panel = lab.run(3).locator(".nbslurm")
+    expect(panel.locator("svg")).to_be_visible()
+    expect(panel.locator(".nbslurm-log")).to_contain_text("my handler ran")
+    Path("brake").unlink()
+    expect(panel.locator(".nbslurm-state")).to_have_text("completed")
+    expect(lab.run(4)).to_contain_text("weights: True")
+    lab.command("apputils:change-theme", theme="JupyterLab Dark")
+    expect(lab.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+    expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
+    lab.photograph(panel, "panel-dark")
+
+
+FLOOD = r"""
+%load_ext notebook_slurm
+import os, time, notebook_slurm as ns
+from notebook_slurm import job
+
+def flood():
+    job.log(**{"<img src=x onerror=window.hacked=1> $^$": 1.0})
+    for line in range(30_000):
+        os.write(1, b"10%%\r99%%\rline %d \x1b[31mred\x1b[0m \xff <script>window.hacked=1</script>\n" % line)
+        if line % 100 == 0:
+            time.sleep(0.01)
+    time.sleep(600)
+
+ns.submit(flood, local=True, name="<b>bold</b>")
+"""
+
+
+def test_a_flood_of_odd_text_stays_calm_and_stays_text(lab):
+    lab.open(FLOOD)
+    updates = []
+    lab.page.on("websocket", lambda socket: socket.on("framereceived", lambda frame: updates.append(len(frame))))
+    lab.page.reload()
+    lab.await_kernel()
+    panel = lab.run(0).locator(".nbslurm")
+    log = panel.locator(".nbslurm-log")
+    expect(log).to_contain_text("line 29999 red \ufffd <script>window.hacked=1</script>")
+    expect(panel.locator("svg")).to_be_visible()
+    expect(panel).to_contain_text("local: on this machine, without Slurm")
+    assert "10%" not in log.inner_text()
+    assert len(log.inner_text().splitlines()) <= 200
+    assert log.locator("span[style*=color]").count() > 0
+    assert lab.page.evaluate("window.hacked") is None
+    assert 0 < max(updates) < 100_000
+    assert len(updates) < 1000
+    [run] = ns.runs()
+    assert run.logs().count("<script>") == 30_000
+
+    expect(panel.get_by_role("button", name="Requeue")).to_be_disabled()
+    expect(panel).to_contain_text("no way to save")
+    press(panel, "Cancel")
+    expect(panel.get_by_role("button", name="Really cancel?")).to_be_visible()
+    assert run.state == "running"
+    press(panel, "Really cancel?")
+    expect(panel.locator(".nbslurm-state")).to_have_text("cancelled")
+    lab.photograph(panel, "panel-flood")

@@ -1,0 +1,116 @@
+"""The run folder's files, and what is made of them."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import notebook_slurm as ns
+from notebook_slurm import cli
+from notebook_slurm.store import lines, states
+from notebook_slurm.store.folder import FORMAT, RunFolder
+from notebook_slurm.store.history import History
+from notebook_slurm.store.metrics import Metrics, MetricsWriter
+from notebook_slurm.store.states import JobView
+from notebook_slurm.views import charts, logs
+
+FORMAT_1 = Path(__file__).parent / "formats/1"
+
+
+@pytest.fixture
+def released():
+    """A run folder as format 1 was first written. It must open in every later release."""
+    return Path(shutil.copytree(FORMAT_1, "slurm_runs/net-0001")).absolute()
+
+
+def test_format_1_opens_whole(released):
+    from tests.training import Net
+
+    run = ns.attach("net")
+    assert (run.state, run.attempt, run.step) == ("completed", 2, 24)
+    assert "resumed exactly at step 4" in run.history
+    assert list(run.metrics["step"]) == list(range(1, 25))
+    assert "val_loss" in run.logs()
+    assert [int(run.load(Net(), path).layers[1].num_batches_tracked) for path in run.checkpoints] == [4, 24]
+
+
+def test_a_newer_format_or_a_damaged_folder_is_named_and_hides_no_other(released):
+    spec = json.loads((released / "run.json").read_text())
+    for name, text in {"newer-0002": json.dumps(spec | {"format": FORMAT + 1}), "damaged-0003": "{"}.items():
+        Path(shutil.copytree(released, released.with_name(name)), "run.json").write_text(text)
+    assert [run.id for run in ns.runs()] == ["net-0001"]
+    with pytest.raises(ns.UsageError, match="upgrade notebook-slurm"):
+        ns.attach("newer-0002")
+    with pytest.raises(ns.UsageError, match=r"run\.json cannot be read"):
+        ns.attach("damaged-0003")
+
+
+@pytest.mark.parametrize(
+    ("job", "state"),
+    [
+        (JobView("1", "CONFIGURING"), "running"),
+        (JobView("1", "COMPLETING"), "running"),
+        (JobView("1", "PENDING", "BeginTime", restarts=2), "requeuing"),
+    ],
+)
+def test_slurms_passing_states_are_not_endings(released, job, state):
+    events = released / "events.jsonl"
+    events.write_text(events.read_text().rpartition('{"type":"ended"')[0])
+    assert states.status(History(RunFolder(released)), job).state == state
+
+
+def test_the_command_lists_and_shows(released, capsys):
+    def output(*words):
+        status = cli.main(words)
+        captured = capsys.readouterr()
+        return captured.err if status else captured.out
+
+    assert output("ls").splitlines()[1].split()[:4] == ["net-0001", "completed", "local", "24"]
+    assert json.loads(output("ls", "--json"))[0]["fraction"] == 1
+    assert "resumed exactly at step 4" in output("show", "net")
+    assert output("logs", "-f", "net") == output("logs", "net") == (released / "logs/rank-0.log").read_text()
+    assert output("pause", "net") == "nbslurm: Cannot pause net-0001: the run is completed.\n"
+    assert output("show", "nte").endswith("Did you mean net?\n")
+    assert "Did you mean --nodes?" in output("resume", "net", "--node", "2")
+
+
+def test_a_torn_line_loses_only_itself():
+    path = Path("journal")
+    follower = lines.Follower(path)
+    path.write_bytes(b'{"a": 1}\n{"b":')
+    assert follower.records() == [{"a": 1}]
+    lines.append(path, {"c": 3})
+    assert follower.records() == [{"c": 3}]
+
+
+def test_metrics_keep_one_value_a_step_across_a_rewind():
+    writer, reader = MetricsWriter(Path("metrics").absolute()), Metrics(Path("metrics"))
+    for step in (1, 2, 3, 4):
+        writer.add(step, {"loss": step})
+    writer.rewind(2)
+    writer.add(2, {"loss": 20})
+    writer.add(3, {"loss": math.inf})
+    writer.flush()
+    reader.refresh()
+    assert (list(reader.series["loss"].steps), list(reader.series["loss"].values)) == ([1, 2, 3], [1, 20, math.inf])
+
+
+def test_thinning_keeps_spikes_and_gaps():
+    values = np.zeros(100_003)
+    values[[777, 50_000, 90_001]] = 9, np.nan, -9
+    steps, kept = charts.thin(np.arange(len(values)), values)
+    assert len(kept) < 700
+    assert {777, 50_000, 90_001, 100_002} <= set(steps)
+
+
+def test_a_tail_is_bounded_and_its_html_is_text(released):
+    tail = logs.Tail(History(RunFolder(released)))
+    with (released / "logs/rank-0.log").open("ab") as log:
+        log.write(b"filler\n" * 100_000 + b"1%\r2%\r\n\x1b[2K\x1b[31m<b>\x1b[0m\x1b]8;;javascript:x\x07\xff\n5%\r6%")
+    assert tail.refresh()
+    assert len(tail.lines) == 201
+    assert tail.lines[-3:] == ["2%", "\x1b[31m<b>\x1b[0m\ufffd", "6%"]
+    assert logs.to_html(tail.lines[-2:-1]).endswith('">&lt;b&gt;</span>\ufffd')
