@@ -286,12 +286,12 @@ def test_a_full_disk(tracked_cluster):
     with pytest.raises(ns.UsageError, match=r"No space left.*training goes on"):
         run.pause()
     sh("scontrol", "requeue", run.job_id)
-    until(lambda: run.state == "requeuing")
+    until(lambda: len(said(run, "the previous checkpoint stands")) == 3)
     filler.unlink()
     brake.release()
     tracked_cluster.lift_hold(run.job_id)
     assert_exact(run, plain_fit(build), 1)
-    assert len(said(run, "the previous checkpoint stands")) == 3
+    assert resumes(run)[0].endswith(f" {run.checkpoints[0].name.split('-')[1]}")
 
 
 def test_only_the_runs_own_newest_checkpoint_is_resumed(tracked_cluster):

@@ -127,6 +127,8 @@ class Leader:
                 self._kill_in(LOCAL_GRACE_SECONDS)
 
     def _slurms_cause(self) -> str | None:
+        if self._submission.local:
+            return "time limit" if time.time() > (self._attempt.deadline or float("inf")) - 1 else None
         log = self._history.folder.job_log(self._submission.number)
         return slurm.cause_in_log(log.read_text(errors="replace"))
 
