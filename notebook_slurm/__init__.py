@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from notebook_slurm.client.fitting import fit
     from notebook_slurm.client.run import Run
     from notebook_slurm.client.submitting import script, submit
+    from notebook_slurm.client.sweep import Sweep
+    from notebook_slurm.client.tuning import tune
     from notebook_slurm.notebook.extension import load_ipython_extension as load_ipython_extension
 
 __all__ = [
@@ -18,12 +20,14 @@ __all__ = [
     "Run",
     "RunFailed",
     "SlurmError",
+    "Sweep",
     "UsageError",
     "attach",
     "fit",
     "runs",
     "script",
     "submit",
+    "tune",
 ]
 _HOMES = {
     "attach": "client.finding",
@@ -32,6 +36,8 @@ _HOMES = {
     "Run": "client.run",
     "script": "client.submitting",
     "submit": "client.submitting",
+    "Sweep": "client.sweep",
+    "tune": "client.tuning",
     "load_ipython_extension": "notebook.extension",
 }
 

@@ -114,6 +114,10 @@ class Cluster:
         until((self.path / "munge.socket").exists)
         os.environ["SLURM_CONF"] = str(self.path / "slurm.conf")
 
+    def as_nobody(self):
+        """The words that run a command as an ordinary user."""
+        return ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+
     def _spawn(self, name, *command):
         with (self.path / f"{name}.log").open("a") as log:
             self._processes[name] = subprocess.Popen(

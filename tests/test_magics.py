@@ -6,7 +6,6 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
-import torch
 
 import notebook_slurm as ns
 from tests.cluster import until
@@ -175,4 +174,4 @@ def test_the_notebooks_run(cluster, name):
     runs = ns.runs()
     assert {run.state for run in runs} == {"completed"}
     assert not any(run.summary().local for run in runs)
-    assert torch.load(runs[-1].checkpoints[-1], weights_only=False)
+    assert all(run.checkpoints for run in runs)

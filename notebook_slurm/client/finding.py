@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from notebook_slurm.client.run import Run
+from notebook_slurm.client.sweep import Sweep
 from notebook_slurm.client.watcher import watcher
 from notebook_slurm.cluster import settings
 from notebook_slurm.errors import UsageError, did_you_mean
@@ -18,7 +19,7 @@ _lock = threading.Lock()
 def open_run(folder: RunFolder) -> Run:
     with _lock:
         if folder.path not in _known:
-            _known[folder.path] = Run(folder)
+            _known[folder.path] = (Sweep if folder.read_spec().kind == "tune" else Run)(folder)
         return _known[folder.path]
 
 

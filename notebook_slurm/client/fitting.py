@@ -12,11 +12,12 @@ from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.shipping import recipe
 
+NO_STOPPING_RULE = "No max_epochs or max_steps is set, so Lightning's 1,000 epochs apply; --max-epochs sets them."
 
-def has_own_data(model: Any) -> bool:
-    lightning = recipe.family_of(model, "LightningModule")
-    hook = getattr(model.train_dataloader, "__func__", None)
-    return lightning is not None and hook is not lightning.LightningModule.train_dataloader
+
+def has_own_data(kind: Any) -> bool:
+    lightning = recipe.family_of_class(kind)
+    return lightning is not None and kind.train_dataloader is not lightning.LightningModule.train_dataloader
 
 
 def is_data(value: object) -> bool:
@@ -55,7 +56,7 @@ def require_data(value: object, name: str) -> None:
         raise UsageError(f"{name} is of type {type(value).__name__}, where a DataModule or a DataLoader belongs.")
 
 
-def _data(model: Any, data: tuple[Any, ...], lightning: types.ModuleType) -> dict[str, Any]:
+def named_data(kind: type, data: tuple[Any, ...], lightning: types.ModuleType) -> dict[str, Any]:
     for value in data:
         if recipe.family_of(value, "Trainer"):
             raise UsageError("Pass the Trainer by name: ns.fit(model, data, trainer=trainer).")
@@ -67,8 +68,8 @@ def _data(model: Any, data: tuple[Any, ...], lightning: types.ModuleType) -> dic
         return {"datamodule": data[0]}
     if len(data) > 2:
         raise UsageError("Give at most two loaders, training then validation; several of a kind go in a list.")
-    if not data and not has_own_data(model):
-        raise UsageError(f"{type(model).__name__} has no train_dataloader, so name a DataModule or DataLoader too.")
+    if not data and not has_own_data(kind):
+        raise UsageError(f"{kind.__name__} has no train_dataloader, so name a DataModule or DataLoader too.")
     return dict(zip(("train_dataloaders", "val_dataloaders"), data, strict=False))
 
 
@@ -79,7 +80,7 @@ def _require_same_family(value: object, class_name: str, lightning: types.Module
         )
 
 
-def _trainer_arguments(trainer: Any, lightning: types.ModuleType) -> dict[str, Any]:
+def trainer_arguments(trainer: Any, lightning: types.ModuleType) -> dict[str, Any]:
     if recipe.family_of(trainer, "Trainer"):
         _require_same_family(trainer, "Trainer", lightning)
         return recipe.arguments_of(trainer)
@@ -91,7 +92,7 @@ def _trainer_arguments(trainer: Any, lightning: types.ModuleType) -> dict[str, A
     return dict(trainer or {})
 
 
-def _has_stopping_rule(arguments: dict[str, Any]) -> bool:
+def has_stopping_rule(arguments: dict[str, Any]) -> bool:
     limits = (arguments.get(name) for name in ("max_epochs", "max_time"))
     return any(limit is not None for limit in limits) or arguments.get("max_steps", -1) != -1
 
@@ -106,8 +107,8 @@ def fit(model: Any, /, *data: Any, trainer: Any = None, **options: Any) -> Run:
     from notebook_slurm.client import weights
 
     call = option_rules.parse(options)
-    named_data = _data(model, data, lightning)
-    arguments = _trainer_arguments(trainer, lightning)
+    loaders = named_data(type(model), data, lightning)
+    arguments = trainer_arguments(trainer, lightning)
     resolved = devices.reconcile(arguments, call)
     for limit in (arguments.keys() & {"max_epochs", "max_steps"}) - call.keys():
         resolved.pop(limit, None)  # a default from the settings gives way to the Trainer
@@ -121,16 +122,16 @@ def fit(model: Any, /, *data: Any, trainer: Any = None, **options: Any) -> Run:
 
     work = {
         "model": model,
-        "data": named_data,
+        "data": loaders,
         "trainer": arguments,
         "trainer_class": type(trainer) if recipe.family_of(trainer, "Trainer") else lightning.Trainer,
         "family": lightning.__name__,
     }
     name = type(model).__name__
-    parts = {name: model, **named_data, "trainer": arguments}
+    parts = {name: model, **loaders, "trainer": arguments}
     run = submitting.ship("fit", name.lower(), work, parts, resolved)
-    if not _has_stopping_rule(arguments | resolved) and not arguments.get("fast_dev_run"):
-        print("No max_epochs or max_steps is set, so Lightning's 1,000 epochs apply; --max-epochs sets them.")
+    if not has_stopping_rule(arguments | resolved) and not arguments.get("fast_dev_run"):
+        print(NO_STOPPING_RULE)
     if run:
         run.outputs.model, run.outputs.weights_as_submitted = model, weights.fingerprint(model)
     return run  # type: ignore[return-value]

@@ -27,7 +27,7 @@ class Outputs:
             # Globals of its own, so that none of the notebook's names is touched.
             return payload.load(self._folder, {"__name__": "__main__"})
 
-    def _definitions(self) -> list[Definition]:
+    def definitions(self) -> list[Definition]:
         with self._lock:
             if self.originals is None:
                 unpacked = self._unpack() if self._folder.payload.exists() else payload.Payload({}, [])
@@ -60,17 +60,17 @@ class Outputs:
         if model is None and self._history.spec.kind != "fit":
             raise UsageError(f"{self._folder.id} is not a fit, so name the model to load into: run.load(model).")
         if model is None:
-            self._definitions()
+            self.definitions()
             model = self.model
         if not hasattr(model, "load_state_dict"):
             raise UsageError(f'load takes a model first, not {model!r:.40}: run.load(checkpoint="best").')
         with snapshot.borrowed(self._folder.code):
-            loaded = results.load_checkpoint(path, self._definitions)
+            loaded = results.load_checkpoint(path, self.definitions)
         if "objects" in loaded and "state_dict" not in loaded:
             if "model" not in loaded["objects"]:
                 raise UsageError(f"{path.name} holds no model: name it in job.steps(..., model=model).")
             loaded = {"state_dict": loaded["objects"]["model"]}
-        weights.put(model, loaded, path.name)
+        weights.put(model, loaded if "state_dict" in loaded else {"state_dict": loaded}, path.name)
         return model
 
     def result(self) -> Any:
@@ -80,8 +80,11 @@ class Outputs:
             return self._trained_model()
         if "result" not in history.memos:
             return None
+        return self.unpickle(self._folder.path / history.memos["result"])
+
+    def unpickle(self, path: Path) -> Any:
         with snapshot.borrowed(self._folder.code):
-            return results.load(self._folder.path / history.memos["result"], self._definitions)
+            return results.load(path, self.definitions)
 
     def _trained_model(self) -> Any:
         from notebook_slurm.client import weights

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+    from notebook_slurm.views.charts import Curves
+
 
 class Run:
     """Work that was submitted. All that it knows is in its folder, so any process can attach to it."""
@@ -92,13 +94,22 @@ class Run:
         with tracker.lock:
             return summaries.summarise(self._history, tracker.status, tracker.job, tracker.stale, tracker.metrics())
 
-    def plot(self) -> Figure:
-        """The metrics' curves."""
+    def curves_version(self) -> int:
+        """Changes whenever `curves` does."""
+        return self.tracker.metrics().version
+
+    def curves(self) -> Curves:
         from notebook_slurm.views import charts
 
         with self.tracker.lock:
             self.tracker.refresh()
-            return charts.figure(charts.curves(self._history, self.tracker.metrics()))
+            return charts.curves(self._history, self.tracker.metrics())
+
+    def plot(self) -> Figure:
+        """The metrics' curves."""
+        from notebook_slurm.views import charts
+
+        return charts.figure(self.curves())
 
     def logs(self, rank: int | None = None) -> str:
         """All that one rank has printed, or that every rank has."""
@@ -115,11 +126,14 @@ class Run:
         """Wait, then return the function's value or, for a fit, the notebook's model with its trained weights."""
         status = self.wait(timeout).tracker.status
         if status.state in ("completed", "stopped"):
-            return self.outputs.result()
+            return self._value()
         way_out = "run.resume() continues it" + "; run.load() gives its last weights" * bool(self.checkpoints)
         lines = [f"{self.id} {'failed' if status.state == 'failed' else 'is ' + status.state}: {status.reason}"]
         lines += [status.traceback.rstrip(), f"Logs are in {self.tracker.folder.logs}; {way_out}."]
         raise RunFailed("\n".join(filter(None, lines)))
+
+    def _value(self) -> Any:
+        return self.outputs.result()
 
     def load(self, model: Any = None, checkpoint: str | Path = "last") -> Any:
         """Put the weights of "last", "best" or a path into the notebook's model, or into `model`, and return it."""

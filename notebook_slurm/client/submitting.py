@@ -90,7 +90,7 @@ def ship(kind: str, name: str, work: dict[str, Any], parts: Mapping[str, object]
                 f"{culprit} cannot be sent to the job: {error}. Create it in the job, inside setup() or the function."
             ) from None
         spec.origins = snapshot.take(folder.code, packed.cells.text)
-        spec.saves = kind == "fit" or _LOOP in packed.cells.text
+        spec.saves = kind in ("fit", "tune") or _LOOP in packed.cells.text
         run = _queue(folder, spec, options)
     run.outputs.originals = packed.definitions
     return run

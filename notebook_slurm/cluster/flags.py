@@ -27,11 +27,13 @@ def parse(
     words: Iterable[str],
     *,
     switches: Iterable[str] = (),
+    own: Iterable[str] = (),
     expand: Callable[[str, str], object] = lambda name, value: value,
     options_first: bool = False,
 ) -> tuple[list[str], Options, set[str]]:
     """The other words, the options, and which of the caller's own `switches` were given.
 
+    The caller's `own` options take a value, which is returned among the others unchecked.
     With `options_first`, everything from the first other word on is left as it is.
     """
     waiting = deque(words)
@@ -48,7 +50,7 @@ def parse(
         if name in switches:
             switched.add(name)
             continue
-        parser = options.PARSERS[options.known(name, spell=flag)]
+        parser = None if name in own else options.PARSERS[options.known(name, spell=flag, also=own)]
         if value is None and parser in (values.switch, values.switch_or_text):
             given[name] = True
             continue
@@ -58,4 +60,5 @@ def parse(
         if name == "setup":
             setup += options.parse({name: given[name]}, spell=flag)[name] or []
             given[name] = setup
-    return others, options.parse(given, spell=flag), switched
+    unchecked = {name: given.pop(name) for name in own if name in given}
+    return others, options.parse(given, spell=flag) | unchecked, switched

@@ -57,7 +57,7 @@ def plan(options: Options, kind: str) -> Layout:
         gpus *= tasks
     if kind == "fit" and tasks and 0 < gpus < tasks:
         raise UsageError(f"{tasks} tasks on a node cannot share {gpus} GPUs. Leave the tasks out: one per GPU.")
-    return Layout(nodes, tasks or (max(gpus, 1) if kind != "function" else 1), gpus, gpu_type)
+    return Layout(nodes, tasks or (max(gpus, 1) if kind in ("fit", "script") else 1), gpus, gpu_type)
 
 
 def sbatch_options(options: Options, layout: Layout) -> Options:

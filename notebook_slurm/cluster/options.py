@@ -1,6 +1,6 @@
 """Every option's name and kind of value, and how layers of options combine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from notebook_slurm.cluster import values
@@ -41,7 +41,7 @@ OURS: dict[str, Parser] = {
     **_each("name profile root ckpt_path", values.text),
     **_each("local dry_run lift_requeue_hold", values.switch),
     **_each("max_epochs max_steps", values.limit),
-    **_each("checkpoint_every save_grace", values.duration),
+    **_each("checkpoint_every save_grace ray_timeout", values.duration),
     "setup": values.shell_lines,
     "max_requeues": values.whole_number,
     "save_signal": values.signal_name,
@@ -52,6 +52,7 @@ DEFAULTS: Options = {
     "checkpoint_every": "00:15:00",
     "max_requeues": 10,
     "save_grace": "00:00:20",
+    "ray_timeout": "00:05:00",
     "lift_requeue_hold": True,
 }
 SHORT = dict(
@@ -89,13 +90,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def known(name: str, where: str = "", spell: Callable[[str], str] = str) -> str:
+def known(name: str, where: str = "", spell: Callable[[str], str] = str, also: Iterable[str] = ()) -> str:
     """The option's name with underscores, if there is such an option."""
     name = name.replace("-", "_")
     if name in REFUSED:
         raise UsageError(f"{spell(name)}{where} cannot be set: {REFUSED[name]}.")
     if name not in PARSERS:
-        hint = did_you_mean(spell(name), map(spell, PARSERS))
+        hint = did_you_mean(spell(name), map(spell, [*PARSERS, *also]))
         raise UsageError(
             f"Unknown option {spell(name)}{where}."
             + (hint or f" Options are sbatch's, in full, and {', '.join(map(spell, OURS))}.")

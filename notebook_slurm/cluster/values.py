@@ -73,6 +73,14 @@ def limit(value: object) -> int:
     return whole_number(value, least=-1)
 
 
+def share(value: object) -> float:
+    """Of CPUs or GPUs, which Ray divides only below one."""
+    typed = str(value).strip()
+    if not re.fullmatch(r"\d*\.?\d+", typed) or (float(typed) > 1 and float(typed) % 1):
+        raise ValueError("a whole number, or a fraction of one such as 0.25")
+    return float(typed)
+
+
 def switch(value: object) -> bool:
     typed = str(value).strip().lower()
     if typed not in ("true", "yes", "on", "1", "false", "no", "off", "0"):

@@ -8,6 +8,7 @@ from html import escape
 import ipywidgets as widgets
 
 from notebook_slurm.client.run import Run
+from notebook_slurm.client.sweep import Sweep
 from notebook_slurm.errors import NotebookSlurmError
 from notebook_slurm.store import states
 from notebook_slurm.views.summary import Summary
@@ -38,6 +39,7 @@ class Buttons:
         for action, button in self._buttons.items():
             button.on_click(lambda _, action=action: self._click(action))
         self._buttons["checkpoint"].button_style = "primary"
+        self._buttons["load"].layout.display = None if run.tracker.history.spec.kind == "fit" else "none"
         self._buttons["stop"].add_class("nbslurm-apart")
         row = list(self._buttons.values())
         row.insert(row.index(self._buttons["signal"]), self._signal)
@@ -51,20 +53,25 @@ class Buttons:
     def _click(self, action: str) -> None:
         if action == "cancel" and time.monotonic() > self._confirm_until:
             self._confirm_until = time.monotonic() + _CONFIRM_SECONDS
-        elif action not in self._busy:
+            self._wake()
+        else:
             self._confirm_until = 0
-            self._busy.add(action)
-            self._message = f"{_BUTTONS[action][0]} sent…"
-            threading.Thread(target=self._perform, args=[action], daemon=True).start()
-        self._wake()
+            self.perform(_BUTTONS[action][0], lambda: self._outcome_of(action))
 
-    def _perform(self, action: str) -> None:
-        try:
-            self._message = escape(self._outcome_of(action))
-        except Exception as error:
-            text = str(error) if isinstance(error, NotebookSlurmError) else f"{type(error).__name__}: {error}"
-            self._message = f'<span class="nbslurm-error">{escape(text)}</span>'
-        self._busy.discard(action)
+    def perform(self, label: str, act: Callable[[], str]) -> None:
+        def in_thread() -> None:
+            try:
+                self._message = escape(act())
+            except Exception as error:
+                text = str(error) if isinstance(error, NotebookSlurmError) else f"{type(error).__name__}: {error}"
+                self._message = f'<span class="nbslurm-error">{escape(text)}</span>'
+            self._busy.discard(label)
+            self._wake()
+
+        if label not in self._busy:
+            self._busy.add(label)
+            self._message = f"{label} sent…"
+            threading.Thread(target=in_thread, daemon=True).start()
         self._wake()
 
     def _outcome_of(self, action: str) -> str:
@@ -76,14 +83,14 @@ class Buttons:
             return f"Saved {returned.name}" if returned else "The work's handler has run"
         if action == "load":
             return f"Loaded {run.checkpoints[-1].name} into the model"
-        return f"{_BUTTONS[action][0]} done at step {run.step:,}"
+        return f"{_BUTTONS[action][0]} done" + ("" if isinstance(run, Sweep) else f" at step {run.step:,}")
 
     def draw(self, summary: Summary) -> None:
         history = self._run.tracker.history
-        can_load = history.spec.kind == "fit" and bool(history.checkpoints)
-        refusals = summary.refusals | {"load": None if can_load else "there is no checkpoint of a fit"}
+        can_load = bool(history.checkpoints)
+        refusals = summary.refusals | {"load": None if can_load else "there is no checkpoint yet"}
         for action, button in self._buttons.items():
-            button.disabled = refusals[action] is not None or action in self._busy
+            button.disabled = refusals[action] is not None or _BUTTONS[action][0] in self._busy
             button.tooltip = f"Not now: {refusals[action]}" if refusals[action] else _BUTTONS[action][2]
         self._signal.disabled = refusals["signal"] is not None
         shows_resume = refusals["resume"] is None

@@ -35,6 +35,23 @@ class SlurmMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_magic
+    def slurm_tune(self, line: str, local_ns: dict[str, Any] | None = None) -> "Run | None":
+        """Run Ray Tune in a Slurm job, on a Ray cluster of its own, and show its panel.
+
+            sweep = %slurm_tune objective space --samples 64 --metric val_loss --mode min -c 32 --trial-cpus 4
+            sweep = %slurm_tune Net space dm --max-epochs 20 --metric val_loss --mode min --scheduler asha --gpus 4
+
+        The first argument is a function of a config, a LightningModule class, a Trainable class or a TorchTrainer.
+        Options are those of %slurm_fit, and --samples, --metric, --mode, --scheduler (asha, pbt or an object),
+        --search (optuna or an object), --trial-cpus, --trial-gpus, --max-concurrent and --stop.
+        """
+        from notebook_slurm.notebook import tune_magic, words
+
+        return tune_magic.run(words.Line(self.shell, line, local_ns, SlurmMagics.slurm_tune.__doc__))
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
     def slurm_attach(self, line: str, local_ns: dict[str, Any] | None = None) -> "Run | None":
         """Bring back a run and its panel, by id, name or Slurm job id. With none, the newest run.
 

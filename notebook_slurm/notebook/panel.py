@@ -10,8 +10,10 @@ from IPython import get_ipython
 from IPython.display import display
 
 from notebook_slurm.client.run import Run
+from notebook_slurm.client.sweep import Sweep
 from notebook_slurm.client.watcher import watcher
 from notebook_slurm.notebook.buttons import Buttons
+from notebook_slurm.notebook.trial_table import TrialTable
 from notebook_slurm.store import states
 from notebook_slurm.views import logs
 from notebook_slurm.views.summary import Summary
@@ -62,6 +64,9 @@ class Panel:
             self._failure,
             self._log,
         ]
+        self._trials = TrialTable(run, self._buttons.perform) if isinstance(run, Sweep) else None
+        if self._trials:
+            parts.insert(parts.index(self._charts), self._trials.widget)
         self.widget = widgets.VBox([style, *parts]).add_class("nbslurm")
         self.shown_in: int | None = None
         self._draw_header(run.summary())
@@ -86,6 +91,8 @@ class Panel:
         self._state = summary.state
         self._header.value = _header(summary)
         self._buttons.draw(summary)
+        if self._trials:
+            self._trials.draw(summary.state)
         self._failure.value = summary.traceback and f"<pre>{logs.to_html(summary.traceback.splitlines()[-40:])}</pre>"
 
     def _draw_log(self, now: float) -> None:
@@ -98,22 +105,20 @@ class Panel:
         if self._drawing and self._drawing.is_alive():
             return True
         self._charts.value = self._chart
-        if (is_live and now < self._next_chart) or self._run.tracker.metrics().version == self._chart_version:
+        if (is_live and now < self._next_chart) or self._run.curves_version() == self._chart_version:
             return False
         self._drawing = threading.Thread(target=self._render_charts, name="notebook-slurm charts", daemon=True)
         self._drawing.start()
         return True
 
     def _render_charts(self) -> None:
-        tracker = self._run.tracker
-        self._chart_version = tracker.metrics().version
         from notebook_slurm.views import charts
 
-        began = time.thread_time()
-        with tracker.lock:
-            curves = charts.curves(tracker.history, tracker.metrics())
-        more = len(curves.charts) - _CHARTS
-        self._chart = charts.svg(curves, _CHARTS) if curves.charts else ""
+        began, self._chart_version = time.thread_time(), self._run.curves_version()
+        curves = self._run.curves()
+        most = _CHARTS // 2 if curves.are_trials else _CHARTS
+        more = len(curves.charts) - most
+        self._chart = charts.svg(curves, most) if curves.charts else ""
         self._chart += f'<div class="nbslurm-quiet">run.plot() shows {more} more.</div>' * (more > 0)
         self._next_chart = time.monotonic() + max(_CHART_SECONDS, (time.thread_time() - began) / _CHART_SHARE)
 

@@ -44,10 +44,10 @@ class Line:
             print(self._help)
         return asked
 
-    def parse(self, words: list[str] | None = None) -> tuple[list[str], Options, bool]:
+    def parse(self, words: list[str] | None = None, own: tuple[str, ...] = ()) -> tuple[list[str], Options, bool]:
         """The arguments, the options, and whether to wait."""
         given = self.words if words is None else words
-        arguments, options, switches = flags.parse(given, switches=["wait"], expand=self.expand)
+        arguments, options, switches = flags.parse(given, switches=["wait"], own=own, expand=self.expand)
         return arguments, options, "wait" in switches
 
     def evaluate(self, expression: str) -> Any:
@@ -75,6 +75,8 @@ class Line:
                 return match[0]
             return str(self.evaluate(match[1] or match[2]))
 
+        if option in ("scheduler", "search", "stop") and ("(" in value or ":" in value):
+            return self.evaluate(value)
         whole = _REFERENCE.fullmatch(value)
         if whole and (whole[2] or whole[1].partition(".")[0] in self.namespace):
             return self.evaluate(whole[1] or whole[2])

@@ -49,17 +49,17 @@ def load_sharded(path: Path) -> dict[str, Any]:
 class Internals:
     def __init__(self, trainer: Any, family: str) -> None:
         self.trainer = trainer
-        self._family = family
+        self.family = family
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
         self._validation = self._epoch.val_loop
 
     def _module(self, name: str) -> Any:
-        return importlib.import_module(f"{self._family}.{name}")
+        return importlib.import_module(f"{self.family}.{name}")
 
     # Taking over
 
-    def leave_signals_and_resuming_to_us(self, checkpoint: str | None) -> None:
+    def leave_signals_and_resuming_to_us(self, checkpoint: object) -> None:
         self.trainer._signal_connector.register_signal_handlers = lambda: None
         self._epoch._broadcast_sigterm_tensor = lambda: None
         # Under Slurm it would otherwise resume any hpc_ckpt file that lies in its root folder.

@@ -61,6 +61,7 @@ class Leader:
         local_deadline = self._attempt.time + limit if limit else None
         self._clock = Clock(journal, local_deadline if submission.local else slurm_deadline(journal))
 
+        self._shared: list[Message] = []
         self._requests_read = 0
         self._checkpoint_requests: list[str] = []
         self._ending_requests: list[str] = []
@@ -108,6 +109,12 @@ class Leader:
                 self._clock.restart_interval()
                 if not self._history.can_save:
                     self._journal("memo", key="saves", value=True)
+            case "share":
+                self._shared.append(message)
+                self._hub.tell("worker", **message)
+            case "hello" if role == "worker":
+                for shared in self._shared:
+                    self._hub.tell(role, ranks=[rank], **shared)
             case "saved":
                 self._steps.saved(rank, message)
             case "record" if message["record"]["type"] == "note":
@@ -164,6 +171,8 @@ class Leader:
             ranks = None if request["rank"] is None else [request["rank"]]
             self._signal_requests.append((request["id"], self._signals.deliver(request["name"], ranks)))
             self._signals.announce(request["name"])
+        elif action == "stop_trial":
+            self._hub.tell("worker", "ask", [0], request=request)
         elif not self._history.can_save:
             self._journal("answer", id=request["id"], error=CANNOT_SAVE)
         elif action == "checkpoint":
@@ -210,7 +219,7 @@ class Leader:
         if save.ends and self._intent and self._intent.cause == "SIGTERM":
             self._intent.cause = self._slurms_cause() or "SIGTERM"
         cause = self._intent.cause if save.ends and self._intent else save.cause
-        at = f"{cause} at step {save.step:,}" if save.step is not None else cause
+        at = cause if save.step is None or self._history.spec.kind == "tune" else f"{cause} at step {save.step:,}"
         if save.error:
             self._journal.note(f"{at}: the save failed ({save.error}); the previous checkpoint stands")
         elif save.needless:
@@ -223,7 +232,8 @@ class Leader:
             self._journal("answer", id=request, value=save.name, error=error)
         if not save.ends or self._intent is None:
             return
-        if save.error and self._intent.by_user and not self._terminated and not self._warned:
+        can_go_on = not self._terminated and not self._warned and self._history.spec.kind != "tune"
+        if save.error and self._intent.by_user and can_go_on:
             self._call_off(f"the save failed ({save.error}), so training goes on")
             return
         self._last_save = save
@@ -248,7 +258,8 @@ class Leader:
         if (self._ranks.failed_at and not saving_by_signal) or any(rank.lost for rank in ranks):
             self._kill_in(ECHO_SECONDS)
         if all(rank.outcome for rank in ranks) and self._history.spec.kind != "script":
-            self._kill_in(LINGER_SECONDS)
+            # A sweep has written all it has, and Ray is slow and loud to shut down.
+            self._kill_in(0 if self._history.spec.kind == "tune" else LINGER_SECONDS)
         if self._kill_time and now >= self._kill_time and self._killed_time is None:
             self._killed_time = now
             for rank in ranks:

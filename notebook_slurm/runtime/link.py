@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from notebook_slurm.runtime.agreement import Gates, Order
-from notebook_slurm.runtime.task import Task
+from notebook_slurm.runtime.task import Task, scratch_folder
 from notebook_slurm.runtime.wire import Message, Wire
 from notebook_slurm.store import checkpoints
 from notebook_slurm.store.folder import part_of, publish
-from notebook_slurm.store.history import Checkpoint, History
+from notebook_slurm.store.history import History
 from notebook_slurm.store.metrics import MetricsWriter
 
 # Carries a user's signal to the main thread, where we see its handler return.
@@ -37,6 +37,13 @@ class Link:
         self.attempt = history.attempts[-1]
         self.rank = task.rank
         self.world_size = history.submission.tasks
+        self.attempt_number = self.attempt.number
+        self.checkpoint_folder = self.folder.checkpoints
+        self.resumes = history.checkpoints[self.attempt.resumes] if self.attempt.resumes else None
+        self.resumes_from = checkpoints.location(self.folder, self.resumes) if self.resumes else None
+        self.scratch = scratch_folder(self.attempt, task)
+        self.shared: dict[str, Any] = {}  # what any rank has shared
+        self.asked: queue.SimpleQueue[Message] = queue.SimpleQueue()  # requests that are the workload's to answer
         self.stopped = False
         self.step = 0  # what `job.log` logs at
         self.counts_steps = False  # until a loop does, each `job.log` is a step
@@ -54,12 +61,16 @@ class Link:
         current = self
         # Started while the signals are blocked, so that they always wake the main thread.
         threading.Thread(target=self._listen, name="link", daemon=True).start()
-        for number in SHIELDED:
-            signal.signal(number, self._relay)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.take_signals()
         signal.signal(_COURIER, self._run_users_handler)
         os.register_at_fork(after_in_child=self._leave)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def take_signals(self) -> None:
+        """In a forked child this only makes them harmless."""
+        for number in SHIELDED:
+            signal.signal(number, self._relay)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _leave(self) -> None:
         global current
@@ -81,6 +92,10 @@ class Link:
                     self._gates.open(message["orders"])
                 case "verdict":
                     self._verdicts.put(message["verdict"])
+                case "share":
+                    self.shared[message["key"]] = message["value"]
+                case "ask":
+                    self.asked.put(message["request"])
                 case "deliver":
                     self._deliver(message)
         os.kill(os.getpid(), signal.SIGKILL)  # with the leader gone, nothing more could be recorded
@@ -110,9 +125,24 @@ class Link:
             writer.rewind(self.attempt.resumes_step)
         return writer
 
-    @property
-    def resumes(self) -> Checkpoint | None:
-        return self.history.checkpoints[self.attempt.resumes] if self.attempt.resumes else None
+    def announce_loop(self) -> None:
+        """From here on the work passes points where it can be saved."""
+        self.send("looping")
+
+    def share(self, key: str, value: object) -> None:
+        self.shared[key] = value
+        self.send("share", key=key, value=value)
+
+    def expected_batch(self) -> str | None:
+        return self.history.next_batches.get((self.attempt.resumes or "", self.rank))
+
+    def record_next_batch(self, checkpoint: str, digest: str) -> None:
+        self.send(
+            "record", record={"type": "next_batch", "checkpoint": checkpoint, "rank": self.rank, "digest": digest}
+        )
+
+    def recall(self, key: str) -> Any:
+        return self.history.memos.get(key)
 
     def note(self, text: str) -> None:
         self.send("record", record={"type": "note", "text": text})

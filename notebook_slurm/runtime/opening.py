@@ -58,7 +58,9 @@ def _newest_whole_checkpoint(journal: Journal) -> str | None:
 def _explain_start(journal: Journal, task: Task, resumes: str | None) -> None:
     history = journal.history
     source = "starting from the beginning"
-    if resumes:
+    if resumes and history.spec.kind == "tune":
+        source = "continuing from its last checkpoint"
+    elif resumes:
         source = f"continuing from the checkpoint of step {history.checkpoints[resumes].step:,}"
     elif "save_signal" in history.submission.options:
         source = "starting the work again, to find what it saved"

@@ -67,7 +67,7 @@ class StepSaver(Saver):
         history, order = self._journal.history, message["order"]
         parts = self._parts.setdefault(str(order), {})
         parts[rank] = message
-        if len(parts) < history.submission.tasks:
+        if len(parts) < order.get("parts", history.submission.tasks):
             return
         del self._parts[str(order)]
         ordered = self.current is not None and order.get("serial") == self._serial

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import select
+import shutil
 import signal
 import sys
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 from notebook_slurm.runtime import opening, worker
 from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.runtime.postmortem import Postmortem
-from notebook_slurm.runtime.task import Task
+from notebook_slurm.runtime.task import Task, scratch_folder
 from notebook_slurm.runtime.wire import Wire
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import History
@@ -54,7 +55,10 @@ def main(run_path: str, submission: int) -> int:
         wire.socket.close()
         return worker.main(history, task, workers_wire, postmortem)
     workers_wire.socket.close()
-    return Supervisor(wire, worker_pid, leader_pid, postmortem, log).run()
+    try:
+        return Supervisor(wire, worker_pid, leader_pid, postmortem, log).run()
+    finally:
+        shutil.rmtree(scratch_folder(attempt, task), ignore_errors=True)
 
 
 def _lead(journal: Journal, ports: opening.Ports) -> None:

@@ -1,8 +1,10 @@
 """Where this task stands in its job."""
 
+import hashlib
 import os
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 
 from notebook_slurm.store.history import Attempt, History
 
@@ -25,6 +27,13 @@ class Task:
         numbers = (int(env.get(f"SLURM_{name}", 0)) for name in ("RESTART_COUNT", "PROCID", "LOCALID", "NODEID"))
         restart, rank, local_rank, node_rank = numbers
         return cls(env["SLURM_JOB_ID"], restart, rank, local_rank, node_rank, env["SLURM_JOB_NODELIST"])
+
+
+def scratch_folder(attempt: Attempt, task: Task) -> Path:
+    """On this node, and removed by the supervisor. Short, because sockets are made deep inside it."""
+    parent = os.environ.get("TMPDIR", "")
+    name = "nbs-" + hashlib.sha256(f"{attempt.token} {task.rank}".encode()).hexdigest()[:10]
+    return Path(parent if len(parent) <= 20 and os.access(parent, os.W_OK) else "/tmp", name).absolute()
 
 
 def torchrun_environment(task: Task, history: History, attempt: Attempt) -> dict[str, str]:

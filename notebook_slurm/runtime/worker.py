@@ -18,9 +18,14 @@ from notebook_slurm.store.history import History
 _WORKLOADS = {
     "fit": "notebook_slurm.workloads.lightning.fit",
     "function": "notebook_slurm.workloads.function",
+    "tune": "notebook_slurm.workloads.tune.sweep",
     "script": "notebook_slurm.workloads.script",
 }
 _replaced_main = sys.modules["__main__"]  # still running, so its globals must not be collected
+
+
+class Failure(Exception):
+    """A failure whose cause and traceback come from another process."""
 
 
 def _prepare(history: History, task: Task) -> None:
@@ -39,7 +44,9 @@ def _prepare(history: History, task: Task) -> None:
     shield_loader_workers(SHIELDED)
 
 
-def _describe(error: BaseException) -> dict[str, str]:
+def describe(error: BaseException) -> dict[str, str]:
+    if isinstance(error, Failure):
+        return {"cause": error.args[0], "traceback": error.args[1]}
     described = traceback.TracebackException.from_exception(error)
     described.stack = traceback.StackSummary.from_list(postmortems.without_ours(list(described.stack)))
     cause = f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0]
@@ -62,7 +69,7 @@ def main(history: History, task: Task, wire: Wire, postmortem: Postmortem) -> in
     except BaseException as error:
         if os.getpid() != pid:  # a process that the work forked, on its own way out
             raise
-        status, report = 1, {"how": "failed", **_describe(error)}
+        status, report = 1, {"how": "failed", **describe(error)}
     if os.getpid() == pid:
         link.flush()
         link.send("outcome", **report)

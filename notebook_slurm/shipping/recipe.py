@@ -37,6 +37,26 @@ def family_of(value: object, class_name: str) -> types.ModuleType | None:
     return None
 
 
+def family_of_class(kind: type) -> types.ModuleType | None:
+    """The Lightning package whose LightningModule `kind` derives from."""
+    found = (sys.modules.get(name) for name in FAMILIES)
+    return next((family for family in found if family and issubclass(kind, family.LightningModule)), None)
+
+
+def as_list(value: Any) -> list[Any]:
+    """A Trainer takes one callback or plugin, or a list."""
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
+def takes_config(kind: type) -> bool:
+    """As in Ray's tutorials, where the constructor's one argument is the whole config."""
+    return next(iter(inspect.signature(kind).parameters), None) == "config"
+
+
+def build_model(kind: type, config: dict[str, Any]) -> Any:
+    return kind(config) if takes_config(kind) and "config" not in config else kind(**config)
+
+
 def _limits(trainer: Any) -> dict[str, Any]:
     return {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
 
@@ -88,8 +108,7 @@ def arguments_of(trainer: Any) -> dict[str, Any]:
         raise UsageError(f"{type(trainer).__name__} has its own __init__, so the job cannot rebuild it; {as_dict}.")
     arguments = dict(built.arguments)
     if added := [callback for callback in trainer.callbacks if id(callback) not in built.callback_ids]:
-        given = arguments.get("callbacks") or []
-        arguments["callbacks"] = [*(given if isinstance(given, list) else [given]), *added]
+        arguments["callbacks"] = [*as_list(arguments.get("callbacks")), *added]
     return arguments | {name: value for name, value in _limits(trainer).items() if value != built.limits[name]}
 
 

@@ -22,7 +22,7 @@ class Spec:
     """What was submitted. Written once, before the first job."""
 
     name: str
-    kind: str  # "fit", "function" or "script"
+    kind: str  # "fit", "tune", "function" or "script"
     cwd: str
     python: str
     created: float = field(default_factory=time.time)
@@ -47,6 +47,8 @@ class RunFolder:
         self.requests = path / "requests.jsonl"
         self.events = path / "events.jsonl"
         self.metrics = path / "metrics.jsonl"
+        self.trials = path / "trials.jsonl"
+        self.experiment = path / "tune"
         self.checkpoints = path / "checkpoints"
         self.jobs = path / "jobs"
         self.logs = path / "logs"
@@ -66,7 +68,7 @@ class RunFolder:
         for directory in (self.code, self.checkpoints, self.jobs, self.logs):
             directory.mkdir()
         # NFS remembers that a name was missing, so whatever is polled exists from the start.
-        for file in (self.requests, self.events, self.metrics):
+        for file in (self.requests, self.events, self.metrics, self.trials):
             file.touch()
         (self.path / ".gitignore").write_text("*\n")
 

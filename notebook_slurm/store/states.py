@@ -60,6 +60,7 @@ def refusal(history: History, state: str, action: str) -> str | None:
     applies_to = {
         "checkpoint": {"running"},
         "signal": {"running"},
+        "stop_trial": {"running"},
         "resume": FINAL - {"completed"},
         "stop": LIVE | {"paused"},
         "cancel": LIVE | {"paused"},

@@ -64,7 +64,7 @@ def _where(history: History, state: str) -> str:
         parts.append(f"attempt {len(history.attempts)}")
     if attempt and state == "running" and not submission.local:
         parts.append(attempt.nodes)
-    if submission.gpus or submission.tasks > 1:
+    if submission.gpus or (submission.tasks > 1 and history.spec.kind != "tune"):
         parts.append(_counted(submission.gpus, "GPU") if submission.gpus else _counted(submission.tasks, "task"))
     if attempt and attempt.deadline and state == "running":
         left = attempt.deadline - time.time()
@@ -85,6 +85,10 @@ def _progress(metrics: Metrics, state: str) -> tuple[float | None, str]:
     epoch, epochs, steps = (progress.get(key) for key in ("epoch", "total_epochs", "total_steps"))
     fraction = step / steps if steps else (epoch - 1) / epochs if epoch and epochs else None
     parts = [f"epoch {epoch}" + (f"/{epochs}" if epochs else "")] if epoch else []
+    if progress.get("unit") == "trial":
+        return 1.0 if state == "completed" else fraction, f"{step:,}" + f" of {steps or 0:,}" * bool(
+            steps
+        ) + " trials ended"
     if progress:
         parts.append(f"step {step:,}" + (f"/{steps:,}" if steps else ""))
     if state == "running" and (speed := metrics.steps_per_second):

@@ -150,7 +150,7 @@ class Loops:
             first = self._resume(checkpoint, objects)
         if link.stopped or (checkpoint and checkpoint.cause == "end of loop"):
             return
-        link.send("looping")
+        link.announce_loop()
         total = link.step + count - first
         for step in range(first, count):
             objects.between_steps()

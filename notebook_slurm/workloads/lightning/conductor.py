@@ -4,6 +4,7 @@ There are two places to save: just before a batch is fetched, and just before a 
 comes during a validation saves the state from before it, and the validation is run again on resume.
 """
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -12,8 +13,8 @@ from typing import Any
 
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.agreement import Order
-from notebook_slurm.runtime.link import Link
 from notebook_slurm.workloads.lightning import writer
+from notebook_slurm.workloads.lightning.line import Line
 from notebook_slurm.workloads.lightning.loggers import Loggers
 from notebook_slurm.workloads.lightning.position import DataPosition
 from notebook_slurm.workloads.lightning.reporting import Reporter
@@ -40,17 +41,17 @@ class _Before:
 
 
 class Conductor:
-    def __init__(self, link: Link, internals: Internals, loggers: Loggers, reporter: Reporter) -> None:
+    def __init__(self, line: Line, internals: Internals, loggers: Loggers, reporter: Reporter | None) -> None:
         self.verdict = "continue"
-        self._link, self._internals, self._loggers, self._reporter = link, internals, loggers, reporter
+        self._line, self._internals, self._loggers, self._reporter = line, internals, loggers, reporter
         self._trainer = internals.trainer
-        self._writer = writer.Writer(link, internals)
-        self._position = DataPosition(internals, is_resuming=link.resumes is not None)
+        self._writer = writer.Writer(line, internals)
+        self._position = DataPosition(internals, is_resuming=line.resumes_from is not None)
         self._to_resume: tuple[dict[str, Any], int, dict[str, Any]] | None = None
         self._before: _Before | None = None
         self._validation_seconds = math.inf
         self._on_next_batch: list[Callable[[str], None]] = []
-        if link.resumes:
+        if line.resumes_from:
             self._trainer.num_sanity_val_steps = 0
             internals.on_checkpoint_read(self._read)
         internals.after_train_start(self._start)
@@ -64,7 +65,7 @@ class Conductor:
 
     def _start(self) -> None:
         self._snapshots = Snapshots(self._internals, self._position, self._is_sharded)
-        self._link.send("looping")
+        self._line.announce_loop()
 
     def _batch(self, train: Callable[[], None]) -> None:
         if self._to_resume and self._resume() == "validation":
@@ -72,12 +73,13 @@ class Conductor:
         if not self._internals.is_accumulating:
             if self._snapshots.parallel:
                 self._snapshots.parallel.stop_watching()
-            if order := self._link.save_order():
+            if order := self._line.save_order():
                 self._save(order, self._freeze("batch"), {})
         if self._on_next_batch:
             self._internals.on_next_batch(self._report_next_batch)
         train()
-        self._reporter.progress()
+        if self._reporter:
+            self._reporter.progress()
 
     # Saving
 
@@ -91,12 +93,7 @@ class Conductor:
     def _save(self, order: Order, state: bytes, entries: dict[str, Any]) -> None:
         self._loggers.flush()
         self.verdict = self._writer.write(order, state, entries)
-        name = self._writer.last_name
-
-        def record(digest: str) -> None:
-            record = {"type": "next_batch", "checkpoint": name, "rank": self._link.rank, "digest": digest}
-            self._link.send("record", record=record)
-
+        record = functools.partial(self._line.record_next_batch, self._writer.last_name)
         if self.verdict == "continue":
             if self._before is None:
                 self._on_next_batch.append(record)
@@ -123,15 +120,16 @@ class Conductor:
         gates = sum(self._trainer.num_val_batches) if self._validation_seconds > _SHORT_VALIDATION_SECONDS else 0
         if self._is_sharded or self._internals.is_accumulating:
             gates = 0
-        elif self._link.world_size > 1:
-            gates = min(writer.gather(gates if math.isfinite(gates) else 0, self._link.world_size))
+        elif self._line.world_size > 1:
+            gates = min(writer.gather(gates if math.isfinite(gates) else 0, self._line.world_size))
         if gates:
             entries = self._internals.capture_checkpoint_entries()
             self._before = _Before(self._freeze("validation"), entries, self._weights(), gates)
         began = time.monotonic()
         validate()
         self._before, self._validation_seconds = None, time.monotonic() - began
-        self._reporter.validated()
+        if self._reporter:
+            self._reporter.validated()
 
     def _validation_batch(self) -> None:
         if (before := self._before) is None or before.gates_left <= 0:
@@ -142,22 +140,22 @@ class Conductor:
             return
         before.is_checked = True
         before.gates_left -= 1
-        if order := self._link.save_order():
+        if order := self._line.save_order():
             self._save(order, before.state, before.entries)
 
-    def save_result(self) -> None:
-        self._reporter.announce_best()
-        order = {"waits": False, "cause": "result"}
-        self._writer.write(order, None, {}, keep=True, resumable=False)
-        self._link.flush()
-        if self._link.rank == 0:
-            self._link.remember("result", self._writer.last_name)
+    def save_result(self) -> str:
+        """Returns the checkpoint's name."""
+        self._writer.write({"waits": False, "cause": "result"}, None, {}, keep=True, resumable=False)
+        return self._writer.last_name
+
+    def close_loggers(self) -> None:
+        self._loggers.close(finished=self.verdict != "exit", left_early=self.verdict != "continue")
 
     # Resuming
 
     def _read(self, checkpoint: dict[str, Any]) -> None:
         states = writer.rank_states(checkpoint)
-        state = verify.thaw(states[self._link.rank % len(states)], self._trainer.strategy.root_device)
+        state = verify.thaw(states[self._line.rank % len(states)], self._trainer.strategy.root_device)
         self._to_resume = (state, len(states), checkpoint.get("state_dict", {}))
         self._position.build_with = state["data"]["built_with"]
         # At its last step Lightning would call the fit done, and leave out the validation that was cut short.
@@ -166,7 +164,7 @@ class Conductor:
 
     def _resume(self) -> str:
         """Returns what comes next: "batch" or "validation"."""
-        assert self._to_resume and self._link.resumes
+        assert self._to_resume
         (state, world_size, weights), self._to_resume = self._to_resume, None
         self._internals.allow_extra_steps(-self._extra_steps)
         if self._weights() != state["weights"]:  # a start-up hook has initialised them again
@@ -174,22 +172,21 @@ class Conductor:
         differing = self._snapshots.restore(state, world_size)
         before = str(state["before"])
         self._loggers.restore(state["loggers"], self._internals.logger_step + (before == "validation"))
-        self._reporter.progress()
-        expected = None
-        if world_size == self._link.world_size:
-            expected = self._link.history.next_batches.get((self._link.resumes.name, self._link.rank))
+        if self._reporter:
+            self._reporter.progress()
+        expected = self._line.expected_batch() if world_size == self._line.world_size else None
 
         def report(digest: str | None) -> None:
             if digest != expected:
                 differing.append("the next batch is not the one that would have come")
-            everyones = writer.gather((differing, expected is not None), self._link.world_size)
+            everyones = writer.gather((differing, expected is not None), self._line.world_size)
             text = verify.verdict(self._trainer.global_step, [each for found, _ in everyones for each in found])
             if not any(found for found, _ in everyones) and not all(checked for _, checked in everyones):
                 text = (
                     f"resumed at step {self._trainer.global_step:,}; the next batch was not recorded, so is unchecked"
                 )
-            if self._link.rank == 0:
-                self._link.note(text)
+            if self._line.rank == 0:
+                self._line.note(text)
 
         if before == "batch":
             self._on_next_batch.append(lambda digest: report(expected and digest))

@@ -1,24 +1,16 @@
 """Builds the Trainer from its arguments, fits, and saves the result."""
 
 import importlib
-import inspect
-import os
-import warnings
 from typing import Any
 
 import torch
 
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.link import Interrupted, Link
-from notebook_slurm.store import checkpoints
-from notebook_slurm.workloads.lightning.conductor import Conductor
-from notebook_slurm.workloads.lightning.loggers import Loggers
+from notebook_slurm.shipping import recipe
+from notebook_slurm.workloads.lightning import managed
 from notebook_slurm.workloads.lightning.reporting import Reporter
 from notebook_slurm.workloads.unpack import unpack
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value] if value else []
 
 
 def _arguments(link: Link, given: dict[str, Any], lightning: Any) -> dict[str, Any]:
@@ -32,8 +24,8 @@ def _arguments(link: Link, given: dict[str, Any], lightning: Any) -> dict[str, A
         for launcher in ("ddp_notebook", "ddp_fork", "ddp_spawn"):
             arguments["strategy"] = strategy = strategy.replace(launcher, "ddp")
     environment = importlib.import_module(f"{lightning.__name__}.plugins.environments").ClusterEnvironment
-    arguments["plugins"] = [each for each in _as_list(given.get("plugins")) if not isinstance(each, environment)]
-    callbacks = _as_list(given.get("callbacks"))
+    arguments["plugins"] = [each for each in recipe.as_list(given.get("plugins")) if not isinstance(each, environment)]
+    callbacks = recipe.as_list(given.get("callbacks"))
     # The panel shows the progress; a bar would only fill the log.
     arguments.setdefault(
         "enable_progress_bar", any(isinstance(each, lightning.callbacks.ProgressBar) for each in callbacks)
@@ -51,24 +43,16 @@ def run(link: Link) -> None:
     lightning = importlib.import_module(family)
     trainer = work["trainer_class"](**_arguments(link, work["trainer"], lightning))
     internals = Internals(trainer, family)
-
-    resumes = link.resumes
-    path = str(checkpoints.location(link.folder, resumes)) if resumes else link.options.get("ckpt_path")
-    internals.leave_signals_and_resuming_to_us(path)
-    how_to_load: dict[str, Any] = {"ckpt_path": path}
-    is_own = path and os.path.exists(path) and os.stat(path).st_uid == os.getuid()
-    if is_own and "weights_only" in inspect.signature(trainer.fit).parameters:
-        how_to_load["weights_only"] = False  # hyperparameters may be objects
-    if resumes:
-        warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
-        warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
-
-    loggers = Loggers(link, internals, family)
     reporter = Reporter(link, internals)
-    conductor = Conductor(link, internals, loggers, reporter)
-    trainer.fit(work["model"], **work["data"], **how_to_load)
+    conductor = managed.fit(
+        link, internals, reporter, work["model"], **work["data"], ckpt_path=link.options.get("ckpt_path")
+    )
     if conductor.verdict != "exit":
-        conductor.save_result()
-    loggers.close(finished=conductor.verdict != "exit", left_early=conductor.verdict != "continue")
+        reporter.announce_best()
+        name = conductor.save_result()
+        link.flush()
+        if link.rank == 0:
+            link.remember("result", name)
+    conductor.close_loggers()
     if conductor.verdict == "exit":
         raise Interrupted

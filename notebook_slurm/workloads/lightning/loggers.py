@@ -9,14 +9,14 @@ from typing import Any
 
 from notebook_slurm.private import lightning as private
 from notebook_slurm.private.lightning import Internals
-from notebook_slurm.runtime.link import Link
 from notebook_slurm.store.folder import whole_file
+from notebook_slurm.workloads.lightning.line import Line
 
 
 class Loggers:
-    def __init__(self, link: Link, internals: Internals, family: str) -> None:
-        self._internals = internals
-        self._all = internals.trainer.loggers if link.rank == 0 else []
+    def __init__(self, line: Line, internals: Internals) -> None:
+        family = internals.family
+        self._all = internals.trainer.loggers if line.rank == 0 else []
         kinds = importlib.import_module(f"{family}.loggers")
         self._csv, self._tensorboard, self._wandb = (
             [logger for logger in self._all if isinstance(logger, kind)]
@@ -25,16 +25,16 @@ class Loggers:
         self._csv_rows = [0] * len(self._csv)
         versioned = [*self._csv, *self._tensorboard, *self._wandb]
         # Left to itself each would open a new version, and ModelCheckpoint would forget its best with the folder.
-        for logger, version in zip(versioned, link.history.memos.get("logger_versions", []), strict=False):
+        for logger, version in zip(versioned, line.recall("logger_versions") or [], strict=False):
             private.set_logger_version(logger, version)
         for index, logger in enumerate(self._csv):
-            if link.resumes:
+            if line.resumes_from:
                 private.open_csv_keeping_rows(logger, family)
             private.wrap(logger.experiment, "log_metrics", self._counter(index))
         for logger in self._wandb:
             _ = logger.experiment  # starting its run gives it its id
         if versioned:
-            link.remember("logger_versions", [logger.version for logger in versioned])
+            line.remember("logger_versions", [logger.version for logger in versioned])
 
     def _counter(self, index: int) -> Callable[..., None]:
         def count(log: Callable[..., None], *args: Any, **kwargs: Any) -> None:

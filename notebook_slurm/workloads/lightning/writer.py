@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.agreement import Order
-from notebook_slurm.runtime.link import Link
+from notebook_slurm.workloads.lightning.line import Line
 from notebook_slurm.workloads.state import verify
 
 KEY = "notebook_slurm"
@@ -27,29 +27,29 @@ def rank_states(checkpoint: dict[str, Any]) -> list[bytes]:
 
 
 class Writer:
-    def __init__(self, link: Link, internals: Internals) -> None:
-        self._link, self._internals = link, internals
+    def __init__(self, line: Line, internals: Internals) -> None:
+        self._line, self._internals = line, internals
         self._count = 0
         self.last_name = ""
 
     def write(self, order: Order, state: bytes | None, entries: dict[str, Any], **about: Any) -> str:
         """Call on every rank; `entries` replace the checkpoint's own. Returns the leader's verdict."""
-        link, trainer = self._link, self._internals.trainer
+        line, trainer = self._line, self._internals.trainer
         self._count += 1
-        self.last_name = f"step-{trainer.global_step}-a{link.attempt.number}.{self._count}.ckpt"
-        path = link.folder.checkpoints / self.last_name
+        self.last_name = f"step-{trainer.global_step}-a{line.attempt_number}.{self._count}.ckpt"
+        path = line.checkpoint_folder / self.last_name
         checkpoint = self._internals.dump_checkpoint() | entries
         if state is not None:
             # As tensors of bytes, so that torch's weights_only loading takes them and imports nothing.
-            states = gather(state, link.world_size)
+            states = gather(state, line.world_size)
             ranks = [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in states]
             checkpoint[KEY] = {"version": VERSION, "ranks": ranks}
         about["step"] = trainer.global_step
         if self._internals.saves_one_plain_file():
-            return link.save(
-                order, path, functools.partial(verify.write, checkpoint) if link.rank == 0 else None, **about
+            return line.save(
+                order, path, functools.partial(verify.write, checkpoint) if line.rank == 0 else None, **about
             )
         # It counts only once it is announced, so the strategy may write in place.
         trainer.strategy.save_checkpoint(checkpoint, path)
         trainer.strategy.barrier()
-        return link.save(order, path, None, **about)
+        return line.save(order, path, None, **about)

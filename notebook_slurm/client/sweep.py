@@ -1,0 +1,136 @@
+"""The handle on a sweep."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from notebook_slurm.client import controls
+from notebook_slurm.client.run import Run
+from notebook_slurm.errors import UsageError, did_you_mean
+from notebook_slurm.shipping import recipe, snapshot
+from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.trials import Trial, Trials
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from ray.tune import ResultGrid
+
+    from notebook_slurm.views.charts import Curves
+
+
+class Sweep(Run):
+    """A run of Ray Tune. Its `step` counts the trials that have ended."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__(folder)
+        self._trials = Trials(folder.trials)
+
+    def read_trials(self) -> Trials:
+        """Hold `tracker.lock` while reading them."""
+        with self.tracker.lock:
+            self._trials.refresh()
+            return self._trials
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """A row per trial: its state, its latest metrics, and its config under `config/`."""
+        import pandas as pd
+
+        with self.tracker.lock:
+            rows = [
+                {"trial_id": trial.id, "state": trial.state, "iteration": trial.iteration}
+                | {name: trial.latest(name) for name in trial.series}
+                | {"config": trial.config, "host": trial.host, "error": trial.cause or None}
+                for trial in self.read_trials().each.values()
+            ]
+        return pd.json_normalize(rows, sep="/") if rows else pd.DataFrame(columns=["trial_id", "state", "iteration"])
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        """A row per result that a trial has reported, with `trial_id`, `step` and a column per metric."""
+        import pandas as pd
+
+        rows: dict[tuple[str, int], dict[str, Any]] = {}
+        with self.tracker.lock:
+            for trial in self.read_trials().each.values():
+                for name, series in trial.series.items():
+                    for step, value in zip(series.steps, series.values, strict=True):
+                        rows.setdefault((trial.id, step), {"trial_id": trial.id, "step": step}).setdefault(name, value)
+        return pd.DataFrame(list(rows.values()), columns=None if rows else ["trial_id", "step"])
+
+    def curves_version(self) -> int:
+        return self.read_trials().version
+
+    def curves(self) -> Curves:
+        from notebook_slurm.views import charts
+
+        with self.tracker.lock:
+            return charts.trial_curves(self.read_trials())
+
+    def _best(self) -> Trial:
+        with self.tracker.lock:
+            trials = self.read_trials()
+            if ranked := trials.ranked():
+                return ranked[0]
+            if len(trials.each) == 1 and trials.metric is None:
+                return next(iter(trials.each.values()))
+        if trials.each and trials.metric is None:
+            raise UsageError(f"{self.id} has no best trial, because it was given no metric and mode.")
+        raise UsageError(f"No trial of {self.id} has reported {trials.metric or 'a result'} yet.")
+
+    def _config_of(self, trial: Trial) -> dict[str, Any]:
+        self.tracker.folder.require_own()
+        config: dict[str, Any] = self.outputs.unpickle(self.tracker.folder.experiment / trial.id / "config.pkl")
+        return config
+
+    @property
+    def best_config(self) -> dict[str, Any]:
+        """The config of the best trial so far, by the last value that each has reported."""
+        return self._config_of(self._best())
+
+    def stop_trial(self, trial_id: str) -> None:
+        """End one trial and free its slot, even if it hangs."""
+        if trial_id not in (known := self.read_trials().each):
+            raise UsageError(f"{self.id} has no trial {trial_id}.{did_you_mean(str(trial_id), known)}")
+        controls.ask(self.tracker, "stop_trial", trial=trial_id)
+
+    def _value(self) -> ResultGrid:
+        from ray.tune import ExperimentAnalysis, ResultGrid
+
+        self.tracker.folder.require_own()
+        if not (trials := self.read_trials()).each:
+            raise UsageError(f"{self.id} was stopped before its first trial.")
+        with snapshot.borrowed(self.tracker.folder.code):
+            path = str(self.tracker.folder.experiment)
+            return ResultGrid(ExperimentAnalysis(path, default_metric=trials.metric, default_mode=trials.mode))
+
+    def _model_for(self, trial: Trial) -> Any:
+        way_out = "build it and pass it: sweep.load(Net(**sweep.best_config))"
+        if "model" not in self._history.memos:
+            raise UsageError(
+                f"The trials of {self.id} did not fit with Lightning, so their model is unknown; {way_out}."
+            )
+        module, name = self._history.memos["model"]
+        with snapshot.borrowed(self.tracker.folder.code):
+            kind: Any = getattr(importlib.import_module(module), name, None) if module != "__main__" else None
+        kind = kind or next((each for each in self.outputs.definitions() if each.__qualname__ == name), None)
+        try:
+            return recipe.build_model(kind, self._config_of(trial))
+        except TypeError as error:
+            raise UsageError(f"{name} cannot be built from the config alone ({error}); {way_out}.") from None
+
+    def load(self, model: Any = None, checkpoint: str | Path = "best") -> Any:
+        """The best trial's model with its latest weights. `checkpoint` may also be a trial's id, or a path."""
+        self.tracker.refresh()
+        trial = self._best() if checkpoint in ("best", "last") else self.read_trials().each.get(str(checkpoint))
+        if trial and trial.checkpoint is None:
+            raise UsageError(f"Trial {trial.id} has reported no checkpoint; TuneReportCheckpointCallback does that.")
+        path = Path(trial.checkpoint) if trial and trial.checkpoint else Path(checkpoint)
+        if path.is_dir():
+            files = [file for file in path.iterdir() if file.is_file() and not file.name.startswith(".")]
+            if len(files) != 1:
+                raise UsageError(f"{path} holds {len(files)} files; name the one with the weights as `checkpoint`.")
+            path = files[0]
+        return self.outputs.load(self._model_for(trial or self._best()) if model is None else model, path)

@@ -1,0 +1,60 @@
+"""The environment that Ray's processes and the trials inherit."""
+
+import hashlib
+import os
+import re
+import socket
+import sys
+
+from notebook_slurm.runtime.link import Link
+from notebook_slurm.shipping import snapshot
+
+FORK_SERVER = "NBSLURM_FORK_SERVER"
+# With these, Lightning would take a trial on the second node for rank 1 of something.
+_OF_THE_TASK = re.compile(
+    r"SLURM(?!_CONF$)D?_.*|PMIX?_.*|TORCHELASTIC_.*|MASTER_.*|(\w+_)?(RANK|WORLD_SIZE)|RAY_ADDRESS"
+)
+
+
+def own_address(link: Link) -> str:
+    """This node's address on the network over which it reaches the first node."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((link.attempt.address, link.attempt.leader_port))  # sends nothing
+        return str(probe.getsockname()[0])
+
+
+def allocation(link: Link) -> dict[str, int]:
+    """This node's share, as Ray's resources. Left to itself Ray would take the whole node."""
+    import psutil
+
+    submission = link.history.submission
+    cpus = link.options.get("cpus_per_task") or int(os.environ.get("SLURM_CPUS_ON_NODE", len(os.sched_getaffinity(0))))
+    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * cpus
+    memory = megabytes << 20 or psutil.virtual_memory().available
+    shared = os.statvfs("/dev/shm")
+    store = max(min(memory // 8, shared.f_bavail * shared.f_bsize // 2), 80 << 20)
+    gpus = submission.gpus // submission.nodes
+    return {"num_cpus": cpus, "num_gpus": gpus, "object_store_memory": store, "memory": max(memory - store, store)}
+
+
+def prepare(link: Link) -> None:
+    """Before Ray is imported, since it reads its settings then."""
+    link.scratch.mkdir(mode=0o700)
+    for name in [name for name in os.environ if _OF_THE_TASK.fullmatch(name)]:
+        del os.environ[name]
+    os.environ.update(
+        # Each node is told its address. This keeps Ray from looking up the route to a public one to guess it.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_AIR_NEW_OUTPUT="0",
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=hashlib.sha256(b"ray" + link.attempt.token.encode()).hexdigest(),
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_TMPDIR=str(link.scratch),
+        RAY_memory_monitor_refresh_ms="0",  # it would kill trials for what other jobs on the node use
+        TUNE_DISABLE_SIGINT_HANDLER="1",
+        TUNE_PRINT_ALL_TRIAL_ERRORS="0",
+        PYTHONPATH=os.pathsep.join(filter(None, [*filter(snapshot.is_local, sys.path), os.environ.get("PYTHONPATH")])),
+    )
+    os.environ[FORK_SERVER] = str(link.scratch / "trials")
+    if "OMP_NUM_THREADS" not in link.history.spec.environment:
+        os.environ["OMP_NUM_THREADS"] = "1"  # each trial sets its own

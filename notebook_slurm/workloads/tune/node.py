@@ -1,0 +1,69 @@
+"""Starts this node's Ray daemons from a side process, while the worker is still importing torch."""
+
+import os
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing import Pipe
+from typing import NoReturn
+
+from notebook_slurm.private import ray as private
+from notebook_slurm.runtime.link import SHIELDED, Link
+from notebook_slurm.runtime.worker import Failure
+from notebook_slurm.workloads.tune import environment
+
+
+def fork(work: Callable[[], object]) -> int:
+    """Run `work` in a child that never returns into the caller's code."""
+    if pid := os.fork():
+        return pid
+    try:
+        work()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+class Daemons:
+    def __init__(self, link: Link, resources: dict[str, int]) -> None:
+        self._link, self._resources = link, resources
+        self.ip = environment.own_address(link)
+        self._pipe, theirs = Pipe()
+
+        def keep() -> NoReturn:
+            # Some sites signal every process of a job, and Ray must live until the trials have saved.
+            signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
+            os.chdir(link.folder.code)
+            try:
+                node = private.Node(theirs.recv(), self.ip, str(link.scratch), socket.gethostname(), **resources)
+                theirs.send(node.address)
+                while not (dead := node.dead_daemons()):
+                    time.sleep(0.5)
+                raise RuntimeError(f"its {dead[0]} has died")
+            except Exception as error:
+                theirs.send(RuntimeError(f"Ray failed on {socket.gethostname()}: {error}"))
+                raise
+
+        fork(keep)
+        theirs.close()
+
+    def start(self, head_address: str | None) -> None:
+        self._pipe.send(head_address)
+
+    def address(self) -> str:
+        """Once they are up."""
+        try:
+            answer = self._pipe.recv()
+        except EOFError:
+            answer = RuntimeError(f"Ray was killed on {socket.gethostname()}; does the job have enough memory?")
+        if isinstance(answer, Exception):
+            errors = sorted(self._link.scratch.glob("session_2*/logs/[rg][ac][ys]*.err"))
+            raise Failure(str(answer), "".join(path.read_text(errors="replace")[-2000:] for path in errors))
+        return str(answer)
+
+    def check(self) -> None:
+        if self._pipe.poll():
+            self.address()

@@ -1,0 +1,141 @@
+"""The process in which one function trial runs."""
+
+import atexit
+import functools
+import gc
+import inspect
+import io
+import os
+import pickle
+import random
+import sys
+import threading
+import types
+from multiprocessing.connection import Connection
+from numbers import Number
+from pathlib import Path
+from typing import Any, NoReturn
+
+import cloudpickle
+import xxhash
+
+from notebook_slurm.private import ray as private
+from notebook_slurm.runtime import worker
+from notebook_slurm.shipping import snapshot
+from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.workloads.tune import trainables
+from notebook_slurm.workloads.tune.line import TrialLine
+from notebook_slurm.workloads.unpack import unpack
+
+
+def _seed(sweep_seed: int, ordinal: int) -> None:
+    """Its own streams, and the same ones in every attempt. Forks would otherwise all draw alike."""
+    seed = xxhash.xxh32_intdigest(f"{sweep_seed} {ordinal}".encode())
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+def _unpack_config(packed: bytes) -> dict[str, Any]:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: str) -> Any:
+            return getattr(sys.modules["__main__"], name)
+
+    config: dict[str, Any] = Unpickler(io.BytesIO(packed)).load()
+    return config
+
+
+class Trial:
+    def __init__(self, work: dict[str, Any], connection: Connection) -> None:
+        self._work, self._connection = work, connection
+        self._order = order = connection.recv()
+        self._reporting = threading.Lock()
+        self._line = TrialLine(order["driver"], order["context"], order["iteration"])
+        self._session = private.open_session(order["context"], order["checkpoint"], self._report, self._queue)
+
+    def _tell(self, *message: Any) -> None:
+        self._connection.send_bytes(cloudpickle.dumps(message))
+
+    def _report(self, metrics: dict[str, Any], checkpoint: Any = None) -> None:
+        plain = {
+            name: value.item() if getattr(value, "shape", None) == () else value for name, value in metrics.items()
+        }
+        with self._reporting:
+            self._tell("report", plain, checkpoint)
+            self._connection.recv()  # when the scheduler lets it go on
+            self._line.iteration += 1
+
+    @functools.cache  # noqa: B019
+    def _queue(self) -> Any:
+        """Through which Ray Train's controller, an actor, reports."""
+        from ray.util.queue import Queue
+
+        queue = Queue(1, actor_options={"num_cpus": 0})
+
+        def pass_on() -> None:
+            while (metrics := queue.get()) is not None:
+                self._report(metrics)
+
+        self._passing_on = threading.Thread(target=pass_on, daemon=True)
+        self._passing_on.start()
+        return queue
+
+    def _call(self) -> None:
+        order, context = self._order, self._order["context"]
+        os.environ.update(
+            order["environment"], PL_TRAINER_DEFAULT_ROOT_DIR=context["trial_dir"], PL_TRAINER_DEVICES="1"
+        )
+        threads = max(int(context["trial_resources"].head_cpus), 1)
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(threads)
+        os.makedirs(context["trial_dir"], exist_ok=True)
+        if self._work["form"] == "function":
+            os.chdir(context["trial_dir"])  # as under Ray, so that trials do not overwrite each other's files
+        _seed(self._work["seed"], self._line.ordinal)
+        if self._line.resumes_from:
+            self._tell("iteration", self._line.iteration)
+        self._line.manage_first_fit()
+
+        returned = trainables.function_of(self._work)(_unpack_config(order["config"]))
+        for output in returned if inspect.isgenerator(returned) else [returned]:
+            if isinstance(output, Number):
+                output = {self._work["metric"] or "_metric": output}
+            if isinstance(output, dict) and output:
+                self._report(output)
+        if hasattr(self, "_passing_on"):
+            self._queue().put(None)
+            self._passing_on.join()
+
+    def run(self) -> None:
+        try:
+            self._call()
+            self._tell("done")
+        except BaseException as error:
+            described = worker.describe(error)
+            print(f"trial {self._line.trial_id} failed:\n{described['traceback']}", end="", file=sys.stderr)
+            self._tell("failed", described["cause"], described["traceback"])
+
+    def leave_for_ray(self, *_: object, **__: object) -> NoReturn:
+        self._tell("needs ray")
+        os._exit(0)
+
+
+def run_forked(work: dict[str, Any], connection: Connection) -> None:
+    trial = Trial(work, connection)
+    private.on_first_use_of_ray(trial.leave_for_ray)
+    trial.run()
+
+
+def run_connected_to_ray(run_path: str, connection: Connection) -> None:
+    folder = RunFolder(Path(run_path))
+    spec = folder.read_spec()
+    gc.disable()
+    os.chdir(spec.cwd)
+    snapshot.install(folder.code, spec.origins, spec.import_paths)
+    rays_main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    atexit.register(id, rays_main)  # it is still running, so it must not be collected
+    private.keep_parameters_at_hand()
+    Trial(unpack(folder).work, connection).run()
