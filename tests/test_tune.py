@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -60,7 +61,9 @@ def assert_nothing_is_left(cluster, sweep):
 def test_the_lightning_tutorial_on_two_nodes(cluster, monkeypatch):
     (long := Path("t" * 100).absolute()).mkdir()
     monkeypatch.setenv("TMPDIR", str(long))
+    (hosts := Path("hosts").absolute()).mkdir()
     leaks, data = [], loaders()
+    data[1].dataset.noise = 0
 
     def objective(config, data):
         signal.signal(signal.SIGHUP, print)  # only the main thread may
@@ -69,6 +72,8 @@ def test_the_lightning_tutorial_on_two_nodes(cluster, monkeypatch):
         leaks.append(1), torch.use_deterministic_algorithms(True), os.environ.update(LEAK="1")
         if config["width"] == 3:
             raise ValueError("too narrow")
+        (hosts / socket.gethostname()).touch()
+        until(lambda: len(list(hosts.iterdir())) == 2)
         report = TuneReportCheckpointCallback(["val_loss"], on="validation_end")
         trainer = L.Trainer(max_epochs=2, callbacks=[report], enable_progress_bar=False)
         trainer.fit(Net(width=config["width"]), *data)
@@ -262,6 +267,9 @@ def test_two_worker_torch_trainers_back_to_back(cluster):
     from ray.train.torch import TorchTrainer
 
     def loop(config):
+        if not config["x"]:
+            print("this one hangs")
+            time.sleep(600)
         torch.distributed.all_reduce(total := torch.tensor([float(config["x"])]))
         with tempfile.TemporaryDirectory() as folder:
             torch.save({"weight": total[None]}, Path(folder, "weights.pt"))
@@ -269,9 +277,12 @@ def test_two_worker_torch_trainers_back_to_back(cluster):
             train.report({"total": float(total)}, train.Checkpoint.from_directory(folder) if is_first else None)
 
     trainer = TorchTrainer(loop, scaling_config=train.ScalingConfig(num_workers=2))
-    space = {"train_loop_config": {"x": tune.grid_search([1, 2])}}
+    space = {"train_loop_config": {"x": tune.grid_search([0, 2])}}
     sweep = ns.tune(trainer, space, metric="total", mode="max", nodes=2, mem="4G")
-    assert sorted(result.metrics["total"] for result in sweep.result()) == [2, 4]
+    until(lambda: all("this one hangs" in sweep.logs(rank) for rank in (0, 1)))
+    sweep.stop_trial(sweep.trials["trial_id"][0])
+    assert sweep.result().get_best_result().metrics["total"] == 4
+    assert states(sweep) == ["stopped", "completed"]
     assert sweep.load(torch.nn.Linear(1, 1, bias=False)).weight.item() == 4
     assert not ray.is_initialized()
 
@@ -302,10 +313,10 @@ def test_an_ordinary_user_with_few_processes_and_a_head_that_starts_late(cluster
         "if os.environ.get('SLURM_PROCID') == '0' and 'SLURM_STEP_ID' in os.environ: time.sleep(3)"
     )
     code = (
-        "import notebook_slurm as ns, resource\n"
+        "import notebook_slurm as ns, resource, sys\n"
         "limit = lambda config: {'limit': resource.getrlimit(resource.RLIMIT_NPROC)[0]}\n"
         "sweep = ns.tune(limit, samples=6, nodes=2, cpus_per_task=2, mem='2G')\n"
-        "sweep.result(); print(list(sweep.trials['limit']))"
+        "sweep.result(); print(sweep.logs(), file=sys.stderr); print(list(sweep.trials['limit']))"
     )
     monkeypatch.chdir(home)
     variables = [

@@ -115,7 +115,7 @@ class Sweep(Run):
         module, name = self._history.memos["model"]
         with snapshot.borrowed(self.tracker.folder.code):
             kind: Any = getattr(importlib.import_module(module), name, None) if module != "__main__" else None
-        kind = kind or next((each for each in self.outputs.definitions() if each.__qualname__ == name), None)
+        kind = kind or next((each for each in self.outputs.definitions() if each.__name__ == name), None)
         try:
             return recipe.build_model(kind, self._config_of(trial))
         except TypeError as error:

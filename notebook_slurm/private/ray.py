@@ -33,7 +33,29 @@ FRUGAL = {
         "1",
     ),
 }
+_IDLE_AGENT = '--dashboard_agent_command=sh -c "exec sleep infinity"'
 STATE_FILES = ("experiment_state-*.json", "search*.pkl", "basic-variant-state-*.json", "callback-states-*.pkl")
+
+
+def _leave_out_the_dashboard_agent() -> None:
+    """It serves only the dashboard, and costs each node a second and sixteen threads. The raylet insists on
+    starting something, and waits to be told its ports."""
+    from ray import _raylet
+    from ray._private import services
+
+    start = services.start_ray_process
+
+    def start_without_it(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        flags = dict(word.partition("=")[::2] for word in command)
+        if agent := flags.get("--dashboard_agent_command"):
+            command[command.index(f"--dashboard_agent_command={agent}")] = _IDLE_AGENT
+            for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+                _raylet.persist_port(
+                    flags["--session_dir"], flags["--node_id"], getattr(_raylet, f"{name}_PORT_NAME"), -1
+                )
+        return start(command, *args, **kwargs)
+
+    services.start_ray_process = start_without_it
 
 
 class Node:
@@ -44,10 +66,11 @@ class Node:
 
         # The API server asks the cloud metadata addresses where it is, whatever the usage settings say.
         node.Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+        _leave_out_the_dashboard_agent()
         ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
         arguments: dict[str, Any] = {"gcs_address": head_address, "temp_dir": temp_dir, **ports, **resources}
         parameters = parameter.RayParams(
-            node_ip_address=ip, node_name=name, no_monitor=True, include_dashboard=False, **arguments
+            node_ip_address=ip, node_name=name, no_monitor=True, include_log_monitor=False, **arguments
         )
         self._node = node.Node(parameters, head=head_address is None, shutdown_at_exit=False, spawn_reaper=False)
         self.address: str = self._node.gcs_address
@@ -135,6 +158,30 @@ def on_first_use_of_ray(listener: Callable[..., None]) -> None:
     auto_init_hook.auto_init_ray = ray.init = listener  # type: ignore[assignment]
 
 
+def leave_trains_reservations_to_us() -> None:
+    """Ray Train's cleaner asks the API server, which is not there, and holds up each run for 12 s."""
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    create = DataParallelTrainer._create_default_callbacks
+
+    def create_without_it(self: Any) -> list[Any]:
+        return [each for each in create(self) if type(each).__name__ != "PlacementGroupCleanerCallback"]
+
+    DataParallelTrainer._create_default_callbacks = create_without_it  # type: ignore[method-assign]
+
+
+def free_reservations_of_dead_actors() -> None:
+    from ray._private.state import state
+    from ray.core.generated.gcs_pb2 import PlacementGroupTableData
+    from ray.util.placement_group import PlacementGroup, remove_placement_group
+
+    for row in state._connect_and_get_accessor().get_placement_group_table():
+        group = PlacementGroupTableData.FromString(row)
+        is_orphan = group.creator_actor_dead and not ray.ActorID(group.creator_actor_id).is_nil()
+        if is_orphan and group.state != PlacementGroupTableData.REMOVED and not group.is_detached:
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
+
+
 def around_steps(before_first: Callable[["Controller"], None], after_each: Callable[[], None]) -> None:
     from ray.tune.execution.tune_controller import TuneController
 
@@ -173,7 +220,6 @@ class Controller:
         reuses, controller._reuse_actors = controller._reuse_actors, False
         controller.stop_trial(trial)
         controller._reuse_actors = reuses
-        controller._unstage_trial_with_resources(trial)
         if actor:
             ray.kill(actor)
 

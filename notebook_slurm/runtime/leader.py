@@ -50,7 +50,7 @@ class Leader:
         self._attempt = history.attempts[-1]
         self._submission = submission = history.submission
         self._hub = Hub(listener, self._attempt.token)
-        self._ranks = Ranks(submission.tasks, may_just_exit=history.spec.kind == "script")
+        self._ranks = Ranks(submission.tasks, history.spec.kind == "script", names_rank=history.spec.kind != "tune")
         self._rounds = Rounds(self._hub)
         self._signals = Signals(self._hub, self._rounds)
         self._steps = StepSaver(journal, self._rounds)

@@ -30,9 +30,10 @@ class Rank:
 
 
 class Ranks:
-    def __init__(self, count: int, may_just_exit: bool) -> None:
+    def __init__(self, count: int, may_just_exit: bool, names_rank: bool) -> None:
         self.each = [Rank() for _ in range(count)]
         self._may_just_exit = may_just_exit
+        self._names_rank = names_rank and count > 1
         self._failures: list[tuple[int, Message]] = []
         self.failed_at: float | None = None
 
@@ -72,5 +73,5 @@ class Ranks:
         if not self._failures:
             return None
         number, failure = min(self._failures, key=lambda each: bool(_ECHO.search(each[1]["cause"])))
-        who = f"rank {number} on {self.each[number].host}: " if len(self.each) > 1 else ""
+        who = f"rank {number} on {self.each[number].host}: " if self._names_rank else ""
         return who + failure["cause"], failure["traceback"]

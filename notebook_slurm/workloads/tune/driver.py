@@ -20,6 +20,7 @@ from notebook_slurm.workloads.tune.node import Daemons
 from notebook_slurm.workloads.tune.recording import Recorder
 from notebook_slurm.workloads.tune.saving import Saving
 
+_TIDYING_SECONDS = 3
 _SNAPSHOT_SHARE = 0.05  # of the driver's time, for the snapshots that keep finished trials finished
 
 
@@ -37,7 +38,7 @@ class Driver:
         self._recorder = Recorder(link, self._saving, loaded.definitions)
         self._is_resuming = self._saving.restore()
         self._unsaved_ends = False
-        self._next_snapshot = 0.0
+        self._next_snapshot = self._next_tidying = 0.0
 
     def _trainable(self) -> Any:
         work, slots = self._work, self._slots
@@ -112,6 +113,9 @@ class Driver:
         self._daemons.check()
         while not link.asked.empty():
             self._stop_trial(link.asked.get())
+        if time.monotonic() >= self._next_tidying:
+            private.free_reservations_of_dead_actors()
+            self._next_tidying = time.monotonic() + _TIDYING_SECONDS
         trials = controller.trials
         self._unsaved_ends |= self._recorder.record(trials)
         total = max(controller.total, len(trials))

@@ -56,7 +56,7 @@ class TrialLine:
         from notebook_slurm.private.lightning import Internals
         from notebook_slurm.workloads.lightning import managed
 
-        self._wire.send("model", module=type(model).__module__, name=type(model).__qualname__)
+        self._wire.send("model", module=type(model).__module__, name=type(model).__name__)
         if trainer.world_size > 1 or not (family := family_of(trainer, "Trainer")):
             trainer.fit(model, *args, **kwargs)
             return

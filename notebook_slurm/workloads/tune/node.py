@@ -1,18 +1,23 @@
 """Starts this node's Ray daemons from a side process, while the worker is still importing torch."""
 
 import os
+import re
 import signal
 import socket
 import time
 import traceback
 from collections.abc import Callable
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import NoReturn
 
 from notebook_slurm.private import ray as private
 from notebook_slurm.runtime.link import SHIELDED, Link
 from notebook_slurm.runtime.worker import Failure
+from notebook_slurm.store.lines import Follower
 from notebook_slurm.workloads.tune import environment
+
+_MARKERS = re.compile(rb"^:(job_id|task_name|actor_name|task_attempt_\w+):.*\n", re.MULTILINE)
 
 
 def fork(work: Callable[[], object]) -> int:
@@ -25,6 +30,20 @@ def fork(work: Callable[[], object]) -> int:
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+class _WorkerOutput:
+    """What Ray's actors print, for this node's log. Ray's own log monitor would cost fifteen threads."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._files: dict[Path, Follower] = {}
+
+    def pass_on(self) -> None:
+        for path in self._scratch.glob("session_2*/logs/worker-*"):
+            file = self._files.setdefault(path, Follower(path))
+            if path.stat().st_size > file.offset:
+                os.write(1, _MARKERS.sub(b"", file.read()))
 
 
 class Daemons:
@@ -40,8 +59,10 @@ class Daemons:
             try:
                 node = private.Node(theirs.recv(), self.ip, str(link.scratch), socket.gethostname(), **resources)
                 theirs.send(node.address)
+                output = _WorkerOutput(link.scratch)
                 while not (dead := node.dead_daemons()):
-                    time.sleep(0.5)
+                    output.pass_on()
+                    time.sleep(0.2)
                 raise RuntimeError(f"its {dead[0]} has died")
             except Exception as error:
                 theirs.send(RuntimeError(f"Ray failed on {socket.gethostname()}: {error}"))

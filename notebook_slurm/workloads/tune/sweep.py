@@ -1,6 +1,5 @@
 """What each node of a sweep does: start Ray, serve trials, and on the first node drive Tune."""
 
-import functools
 import importlib
 import os
 import signal
@@ -8,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from notebook_slurm.cluster import values
@@ -34,9 +34,14 @@ def _serve_trials(link: Link, loaded: Payload) -> None:
         listener.bind(os.environ[environment.FORK_SERVER])
         listener.listen(1024)
 
-        def serve() -> None:
+        def run_trial(connection: Connection) -> None:
             link.take_signals()
-            forks.serve(listener, functools.partial(trial.run_forked, loaded.work))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED)
+            trial.run_forked(loaded.work, connection)
+
+        def serve() -> None:
+            signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
+            forks.serve(listener, run_trial)
 
         node.fork(serve)
 

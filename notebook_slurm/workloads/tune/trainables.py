@@ -1,6 +1,7 @@
 """Turns a LightningModule class or a Ray Train trainer into a function of a config."""
 
 import copy
+import dataclasses
 import functools
 import importlib
 import os
@@ -22,15 +23,28 @@ def function_of(work: dict[str, Any]) -> Callable[[dict[str, Any]], Any]:
 
 
 def _reporter(lightning: Any) -> Any:
-    def report(trainer: Any, _: object) -> None:
-        if trainer.sanity_checking or (trainer.training and trainer.enable_validation):
-            return
+    """A validation that ends an epoch is reported with the epoch, so that its checkpoint starts the next."""
+    is_due = False
+
+    def report(trainer: Any) -> None:
         with tempfile.TemporaryDirectory() as folder:
             trainer.save_checkpoint(os.path.join(folder, CHECKPOINT_FILE), weights_only=False)
             metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
             tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
 
-    return lightning.callbacks.LambdaCallback(on_validation_end=report, on_train_epoch_end=report)
+    def after_validation(trainer: Any, _: object) -> None:
+        nonlocal is_due
+        is_due = trainer.is_last_batch and not trainer.sanity_checking
+        if not is_due and not trainer.sanity_checking:
+            report(trainer)
+
+    def after_epoch(trainer: Any, _: object) -> None:
+        nonlocal is_due
+        if is_due or not trainer.enable_validation:
+            is_due = False
+            report(trainer)
+
+    return lightning.callbacks.LambdaCallback(on_validation_end=after_validation, on_train_epoch_end=after_epoch)
 
 
 class _NewHyperparameters:
@@ -96,6 +110,8 @@ def _fit_ray_trainer(work: dict[str, Any], config: dict[str, Any]) -> None:
     loop_config = config.get("train_loop_config", config)
     if loop_config or trainer.train_loop_config is not None:
         trainer.train_loop_config = (trainer.train_loop_config or {}) | loop_config
-    trainer.run_config = trainer.train_run_context.run_config = run_config
-    trainer.train_run_context.train_loop_config = trainer.train_loop_config
+    trainer.run_config = run_config
+    trainer.train_run_context = dataclasses.replace(
+        trainer.train_run_context, run_config=run_config, train_loop_config=trainer.train_loop_config
+    )
     trainer.fit()

@@ -138,4 +138,6 @@ def run_connected_to_ray(run_path: str, connection: Connection) -> None:
     rays_main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     atexit.register(id, rays_main)  # it is still running, so it must not be collected
     private.keep_parameters_at_hand()
-    Trial(unpack(folder).work, connection).run()
+    work = unpack(folder).work
+    private.leave_trains_reservations_to_us()
+    Trial(work, connection).run()
