@@ -20,8 +20,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle knows plain modules only, and torch.backends.cudnn is not one.
-        if issubclass(type(value), types.ModuleType) and sys.modules.get(value.__name__) is value:
-            return importlib.import_module, (value.__name__,)
+        if issubclass(type(value), types.ModuleType) and sys.modules.get(name := value.__name__) is value:
+            return importlib.import_module, (name,)
         reduction = super().reducer_override(value)
         if reduction is not NotImplemented and reduction[0] in (_make_skeleton_class, _make_skeleton_enum):
             # With its tracking id, a class loaded in the process that defined it overwrites the live one.

@@ -6,8 +6,9 @@ Everything is done to one Trainer's own objects, so both `lightning` and `pytorc
 import copy
 import csv
 import dataclasses
+import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,7 @@ _CHECKPOINT_CALLBACK_FIELDS = (
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Route calls of one object's method through `wrapper`, which gets the original first."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
 
 def _fields(owner: object, names: tuple[str, ...]) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class Internals:
 
     def around_batch(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
         """From just before a training batch is fetched until its step is complete."""
-        wrap(self._epoch, "advance", lambda original, fetcher: wrapper(lambda: original(fetcher)))
+        wrap(self._epoch, "advance", lambda original, fetcher: wrapper(functools.partial(original, fetcher)))
 
     def around_validation(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
         """Around what follows a training batch, when that includes a validation."""
@@ -136,6 +136,8 @@ class Internals:
 
     @property
     def is_accumulating(self) -> bool:
+        if self.trainer.accumulate_grad_batches == 1:
+            return False
         return bool(self._epoch.batch_progress.current.ready and self._epoch._should_accumulate())
 
     @property
@@ -272,29 +274,34 @@ class Internals:
                 result.value = self.trainer.lightning_module.get_submodule(meta.metric_attribute)
         vars(self.trainer._logger_connector).update(saved["connector"])
 
-    def on_values_logged(self, listener: Callable[[Iterator[tuple[str, Any]]], None]) -> None:
-        """With every value of `self.log`, whatever the logging interval, once Lightning has worked it out."""
+    def on_values_logged(self, listener: Callable[[dict[str, Any], bool], None]) -> None:
+        """With each new value of `self.log`, whatever the logging interval, and whether it is a validation's."""
+        seen: dict[tuple[str, bool], Any] = {}
+        names: dict[tuple[str, bool], str] = {}
 
-        def values(on_step: bool) -> Iterator[tuple[str, Any]]:
-            results = self.trainer._results
-            for _, result in results.valid_items():
-                wanted = result.meta.on_step if on_step else result.meta.on_epoch
-                if wanted and (value := result._forward_cache if on_step else result._computed) is not None:
-                    yield results._forked_name(result, on_step)[1], value
-
-        def after(on_step: bool) -> Callable[[Callable[[], Any]], Any]:
-            def call(original: Callable[[], Any]) -> Any:
-                returned = original()
-                if not self.trainer.sanity_checking:
-                    listener(values(on_step))
+        def after(on_step: bool, original: Callable[[], Any]) -> Any:
+            returned = original()
+            stage = self.trainer.state.stage.value
+            if stage == "sanity_check":
                 return returned
-
-            return call
+            results = (self._epoch if stage == "train" else self._validation)._results
+            fresh = {}
+            for key, result in results.items():
+                value = result._forward_cache if on_step else result._computed
+                # A value stays there until it is logged anew, as another tensor.
+                if value is not None and seen.get(place := (key, on_step)) is not value:
+                    if place not in names:
+                        wanted = result.meta.on_step if on_step else result.meta.on_epoch
+                        names[place] = results._forked_name(result, on_step)[1] if wanted else ""
+                    seen[place] = fresh[names[place]] = value
+            fresh.pop("", None)
+            if fresh:
+                listener(fresh, stage != "train")
+            return returned
 
         connector = self.trainer._logger_connector
-        wrap(connector, "on_batch_end", after(on_step=True))
-        wrap(connector, "on_epoch_end", after(on_step=False))
-        wrap(connector, "update_eval_epoch_metrics", after(on_step=False))
+        for name in ("on_batch_end", "on_epoch_end", "update_eval_epoch_metrics"):
+            wrap(connector, name, functools.partial(after, name == "on_batch_end"))
 
     def on_logger_called_directly(self, listener: Callable[[dict[str, Any]], None]) -> None:
         """As LearningRateMonitor does."""

@@ -65,7 +65,7 @@ class Node:
         from ray._private import node, parameter
 
         # The API server asks the cloud metadata addresses where it is, whatever the usage settings say.
-        node.Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+        node.Node.start_api_server = lambda *args, **kwargs: None
         _leave_out_the_dashboard_agent()
         ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
         arguments: dict[str, Any] = {"gcs_address": head_address, "temp_dir": temp_dir, **ports, **resources}
@@ -95,8 +95,8 @@ def keep_parameters_at_hand() -> None:
         self.flush()
         return vars(self)
 
-    _ParameterRegistry.get = get  # type: ignore[method-assign,assignment]
-    _ParameterRegistry.__getstate__ = leave_for_an_actor  # type: ignore[method-assign]
+    _ParameterRegistry.get = get
+    _ParameterRegistry.__getstate__ = leave_for_an_actor
 
 
 def relaying_trainable(relay: Callable[["Actor"], None], name: str, resources: Callable[[Any], Any]) -> type:
@@ -110,7 +110,7 @@ def relaying_trainable(relay: Callable[["Actor"], None], name: str, resources: C
             from ray.tune.result import RESULT_DUPLICATE
 
             relay(Actor(self))
-            get_session().report({RESULT_DUPLICATE: True})  # type: ignore[union-attr]
+            get_session().report({RESULT_DUPLICATE: True})
 
         @classmethod
         def default_resource_request(cls, config: dict[str, Any]) -> Any:
@@ -146,7 +146,7 @@ def open_session(
     """Make `tune.report`, `tune.get_checkpoint` and `tune.get_context` work in this process."""
     from ray.train._internal import session
 
-    session._session = opened = types.SimpleNamespace(  # type: ignore[assignment]
+    session._session = opened = types.SimpleNamespace(
         report=report, loaded_checkpoint=checkpoint, world_rank=None, _get_or_create_inter_actor_queue=queue, **context
     )
     return opened
@@ -155,7 +155,7 @@ def open_session(
 def on_first_use_of_ray(listener: Callable[..., None]) -> None:
     from ray._private import auto_init_hook
 
-    auto_init_hook.auto_init_ray = ray.init = listener  # type: ignore[assignment]
+    auto_init_hook.auto_init_ray = ray.init = listener
 
 
 def leave_trains_reservations_to_us() -> None:
@@ -167,7 +167,7 @@ def leave_trains_reservations_to_us() -> None:
     def create_without_it(self: Any) -> list[Any]:
         return [each for each in create(self) if type(each).__name__ != "PlacementGroupCleanerCallback"]
 
-    DataParallelTrainer._create_default_callbacks = create_without_it  # type: ignore[method-assign]
+    DataParallelTrainer._create_default_callbacks = create_without_it
 
 
 def free_reservations_of_dead_actors() -> None:
@@ -195,7 +195,7 @@ def around_steps(before_first: Callable[["Controller"], None], after_each: Calla
         step(self)
         after_each()
 
-    TuneController.step = wrapped  # type: ignore[method-assign]
+    TuneController.step = wrapped
 
 
 class Controller:
@@ -237,7 +237,7 @@ class Controller:
         from ray.train._internal.session import _FutureTrainingResult
         from ray.tune.experiment import Trial
 
-        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        class Pickler(cloudpickle.Pickler):
             def persistent_id(self, value: object) -> str | None:
                 return value.trial_id if isinstance(value, Trial) else None
 

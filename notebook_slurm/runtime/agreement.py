@@ -41,6 +41,8 @@ class Gates:
             while self._closed:
                 self._changed.wait()
             self._passes[gate] += 1
+            if not self._orders:
+                return []
             due = [order for order in self._orders if (order["gate"], order["due"]) == (gate, self._passes[gate])]
             for order in due:
                 self._orders.remove(order)

@@ -22,7 +22,7 @@ def _short(value: object) -> str:
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.items():
         flat |= _flat(value) if isinstance(value, dict) else {name: value}
     return flat
