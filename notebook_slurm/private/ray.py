@@ -1,5 +1,6 @@
 """Ray's node start-up, Tune's controller, and the session through which a trial reports."""
 
+import importlib
 import io
 import pickle
 import types
@@ -40,9 +41,10 @@ STATE_FILES = ("experiment_state-*.json", "search*.pkl", "basic-variant-state-*.
 def _leave_out_the_dashboard_agent() -> None:
     """It serves only the dashboard, and costs each node a second and sixteen threads. The raylet insists on
     starting something, and waits to be told its ports."""
-    from ray import _raylet
+
     from ray._private import services
 
+    raylet: Any = importlib.import_module("ray._raylet")
     start = services.start_ray_process
 
     def start_without_it(command: list[str], *args: Any, **kwargs: Any) -> Any:
@@ -50,8 +52,8 @@ def _leave_out_the_dashboard_agent() -> None:
         if agent := flags.get("--dashboard_agent_command"):
             command[command.index(f"--dashboard_agent_command={agent}")] = _IDLE_AGENT
             for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-                _raylet.persist_port(
-                    flags["--session_dir"], flags["--node_id"], getattr(_raylet, f"{name}_PORT_NAME"), -1
+                raylet.persist_port(
+                    flags["--session_dir"], flags["--node_id"], getattr(raylet, f"{name}_PORT_NAME"), -1
                 )
         return start(command, *args, **kwargs)
 
