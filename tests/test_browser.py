@@ -100,6 +100,7 @@ def test_train_control_and_reattach(lab):
         "run = %slurm_fit model --max-epochs 100 --time 4h",
         "%load_ext notebook_slurm\nagain = %slurm_attach net",
         "print('weights:', float(again.result().layers[0].weight.detach().abs().sum()) > 0)",
+        "run.resume()",
     )
     lab.run(0)
     lab.run(1)
@@ -129,6 +130,10 @@ def test_train_control_and_reattach(lab):
     press(panel, "Load weights")
     expect(panel).to_contain_text("Loaded step-")
     press(panel, "Resume")
+    expect(state).to_have_text("running")
+    press(panel, "Pause")
+    expect(panel).to_contain_text("Pause done")
+    lab.run(5)  # the panel follows what cells do, too
     expect(state).to_have_text("running")
 
     lab.restart_kernel()
@@ -189,3 +194,43 @@ def test_a_flood_of_odd_text_stays_calm_and_stays_text(lab):
     press(panel, "Really cancel?")
     expect(panel.locator(".nbslurm-state")).to_have_text("cancelled")
     lab.photograph(panel, "panel-flood")
+
+
+SWEEP = """
+from ray import tune
+
+def objective(config):
+    for epoch in range(1, 9):
+        tune.report({"val_loss": config["width"] / 100 + config["lr"] / epoch})
+    while config["width"] == 32:
+        time.sleep(1)
+
+space = {"lr": tune.uniform(0.1, 1), "width": tune.grid_search([8, 16, 32, 64]), "kind": Kind}
+sweep = %slurm_tune objective space --metric val_loss --mode min -c 2
+"""
+ATTACH = """
+%load_ext notebook_slurm
+import ray
+sweep = %slurm_attach objective
+best = sweep.result().get_best_result().config["lr"] == sweep.best_config["lr"]
+print("found", len(sweep.trials), best, sweep.best_config["kind"].RELU.name, ray.is_initialized())
+"""
+
+
+def test_a_sweeps_panel_lists_its_trials_and_stops_one(lab):
+    lab.open("%load_ext notebook_slurm\nimport enum, time\nKind = enum.Enum('Kind', 'RELU')", SWEEP, ATTACH)
+    lab.run(0)
+    output = lab.run(1)
+    expect(output).to_contain_text("2 CPUs, trials of 1 CPU: 2 at a time")
+    panel = output.locator(".nbslurm")
+    expect(panel).to_contain_text("3 of 4 trials ended")
+    expect(panel).to_contain_text("best so far")
+    expect(panel.locator("svg")).to_be_visible()
+    hung = panel.locator("tr", has_text="running").locator("td").first.inner_text().split()[0]
+    panel.locator("select").last.select_option(label=hung)
+    lab.photograph(panel, "sweep")
+    press(panel, "Stop trial")
+    expect(panel.locator(".nbslurm-state")).to_have_text("completed")
+    expect(panel.locator("tr", has_text=hung)).to_contain_text("stopped")
+    lab.restart_kernel()
+    expect(lab.run(2)).to_contain_text("found 4 True RELU False")

@@ -178,8 +178,10 @@ def wandb_steps(files):
                     yield int(logged["trainer/global_step"])
 
 
-@pytest.mark.both_ends
-def test_early_stopping_best_models_and_loggers_keep_one_history(monkeypatch):
+@pytest.mark.parametrize(
+    "tracked_cluster", [pytest.param("cgroup", marks=pytest.mark.both_ends), "linuxproc"], indirect=True
+)
+def test_early_stopping_best_models_and_loggers_keep_one_history(tracked_cluster, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
 
     def build(folder):

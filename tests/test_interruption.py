@@ -102,7 +102,7 @@ def test_signals_to_one_rank_of_two_nodes_and_during_start_up(tracked_cluster):
     assert said(run, "time limit before the first step")
 
 
-def test_requeue_pressed_again_and_again(backend):
+def test_requeue_pressed_again_and_again(tracked_cluster):
     brake = Brake()
     run = training(submit_fit(simple, brake))
     with ThreadPoolExecutor(5) as threads:
@@ -130,15 +130,16 @@ def test_pause_stop_and_resume_keep_one_history(backend):
     with pytest.raises(ns.RunFailed, match="is paused"):
         run.result()
     run.resume()
-    training(run, 2).stop()
+    training(run, 2).requeue()
+    training(run, 3).stop()
     assert run.state == "stopped"
     assert run.result().layers[1].num_batches_tracked == run.step
     run.resume()
-    training(run, 3).cancel()
+    training(run, 4).cancel()
     assert run.state == "cancelled"
     brake.release()
     run.resume()
-    assert_exact(run, plain_fit(simple), 3)
+    assert_exact(run, plain_fit(simple), 4)
 
 
 def test_a_waiting_run_can_be_paused_and_moved(cluster):

@@ -149,6 +149,7 @@ def test_later_settings_win(monkeypatch):
         ('partiton = "x"', r"Unknown option partiton in .*/work/notebook_slurm.toml. Did you mean partition\?"),
         ("[profiles.a]\ngpu = 1", r"gpu in \[profiles.a\] of .*notebook_slurm.toml. Did you mean gpus"),
         ("time = 8h", "notebook_slurm.toml is not valid TOML.*line 1"),
+        ('qos = "a"\ntime =\xa05', r"line 2.*'time =\\xa05'"),
         ("[defaults]\ntime = 5", r"Unknown table \[defaults\]"),
     ],
 )

@@ -14,6 +14,18 @@ IN_MODULES = {
     "submitit.local.local": "Controller.start_tasks Controller.run LOCAL_REQUEUE_RETURN_CODE",
     "torch": "Tensor._version distributed.Reducer._rebuild_buckets distributed.Reducer.prepare_for_forward",
     "torch.utils.data._utils.worker": "_worker_loop",
+    "ray._private.node": "Node.start_api_server Node.dead_processes Node.gcs_address",
+    "ray._private.services": "start_ray_process",
+    "ray._private.state": "state._connect_and_get_accessor",
+    "ray._private.auto_init_hook": "auto_init_ray",
+    "ray._raylet": "persist_port METRICS_AGENT_PORT_NAME METRICS_EXPORT_PORT_NAME DASHBOARD_AGENT_LISTEN_PORT_NAME",
+    "ray.train._internal.session": "get_session _FutureTrainingResult _TrainSession._get_or_create_inter_actor_queue",
+    "ray.train.v2.api.data_parallel_trainer": (
+        "DataParallelTrainer._create_default_callbacks PlacementGroupCleanerCallback"
+    ),
+    "ray.tune.registry": "_ParameterRegistry.flush",
+    "ray.tune.trainable": "FunctionTrainable._trainable_func",
+    "ray.tune.execution.tune_controller": "TuneController.step TuneController.save_to_dir TuneController.stop_trial",
     "lightning.fabric.utilities.load": "_load_distributed_checkpoint",
     "lightning.pytorch.utilities.consolidate_checkpoint": "_format_checkpoint",
     "lightning.pytorch.utilities.exceptions": "_TunerExitException",

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 
 import notebook_slurm as ns
 from notebook_slurm import cli
+from notebook_slurm.runtime.clock import Clock
+from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.store import lines, states
 from notebook_slurm.store.folder import FORMAT, RunFolder
 from notebook_slurm.store.history import History
@@ -60,6 +63,13 @@ def test_slurms_passing_states_are_not_endings(released, job, state):
     events = released / "events.jsonl"
     events.write_text(events.read_text().rpartition('{"type":"ended"')[0])
     assert states.status(History(RunFolder(released)), job).state == state
+
+
+@pytest.mark.parametrize(("save_seconds", "is_near"), [(1, False), (200, True)])
+def test_the_time_limit_leaves_room_for_the_measured_save(released, save_seconds, is_near):
+    history = History(RunFolder(released))
+    history.attempts[-1].time, history.longest_save = time.time() - 3600, save_seconds
+    assert Clock(Journal(history), deadline=time.time() + 300).limit_is_near() == is_near
 
 
 def test_the_command_lists_and_shows(released, capsys):

@@ -5,10 +5,12 @@ import importlib
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -180,6 +182,22 @@ def test_a_lost_reply_from_sbatch_gives_exactly_one_job(cluster, monkeypatch):
     assert cluster.jobs() == [run.job_id]
 
 
+def test_a_requeue_goes_on_where_nodes_may_neither_requeue_nor_submit(cluster, monkeypatch):
+    wrap_command(monkeypatch, "sbatch", '[[ $(hostname) == login ]] && exec $REAL "$@"; echo "not from here"; exit 1')
+
+    def count():
+        from notebook_slurm import job
+
+        for _ in job.steps(100):
+            time.sleep(0.2 * (os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"))
+
+    run = ns.submit(count, no_requeue=True)
+    until(lambda: run.step)
+    run.requeue()
+    assert (run.wait().state, run.attempt) == ("completed", 2)
+    assert said(run, "not from here")
+
+
 def test_one_query_covers_all_runs_and_backs_off(cluster, monkeypatch):
     wrap_command(monkeypatch, "squeue", f'date +%s.%N >>{Path.cwd()}/queries; exec $REAL "$@"')
     with ThreadPoolExecutor(4) as threads:
@@ -223,7 +241,10 @@ def test_every_logged_metric_arrives_and_the_users_callbacks_and_loggers_work():
     class Old(pl.LightningModule):
         def __init__(self):
             super().__init__()
-            self.layer = torch.nn.Linear(8, 1)
+            self.layer = None
+
+        def setup(self, stage):
+            self.layer = torch.nn.Linear(8, self.trainer.max_epochs)
 
         def training_step(self, batch, index):
             self.log("hidden", float(index), logger=False)
@@ -255,6 +276,7 @@ def test_every_logged_metric_arrives_and_the_users_callbacks_and_loggers_work():
         "at_end": {12: 9},
     }
     assert "my callback" in run.logs()
+    assert torch.equal(run.result().layer.bias, torch.load(run.checkpoints[-1])["state_dict"]["layer.bias"])
     assert "at_end" in Path("mine/lightning_logs/version_0/metrics.csv").read_text()
 
 
@@ -285,3 +307,14 @@ def test_back_to_back_distributed_runs_never_clash(cluster):
     totals, ports = zip(*(run.result() for run in runs), strict=True)
     assert totals == (2, 2)
     assert len(set(ports)) == 2
+
+
+@pytest.mark.slow
+def test_the_demo_trains_locally_where_there_is_no_slurm(monkeypatch):
+    monkeypatch.delenv("NOTEBOOK_SLURM_LOCAL")
+    Path("bin").mkdir()
+    Path("bin/bash").symlink_to(shutil.which("bash"))
+    output = sh("env", f"PATH={Path('bin').absolute()}", shutil.which("nbslurm"), "demo")
+    assert "local: on this machine" in output
+    assert "resumed exactly at step" in output
+    assert int(re.search(r"Accuracy went from \d+% to (\d+)%", output)[1]) > 90

@@ -235,6 +235,18 @@ def test_a_function_that_calls_ray_gives_the_same_results(cluster):
     assert found.equals(expected)
 
 
+def test_trials_share_out_the_allocations_gpus(cluster):
+    def objective(config):
+        (seen / os.environ["CUDA_VISIBLE_DEVICES"]).touch()
+        until(lambda: len(list(seen.iterdir())) == 2)
+        return {"threads": int(os.environ["OMP_NUM_THREADS"])}
+
+    (seen := Path("seen").absolute()).mkdir()
+    sweep = ns.tune(objective, samples=2, gpus=2, cpus_per_task=4).wait()
+    assert list(sweep.trials["threads"]) == [2, 2]
+    assert sorted(os.listdir(seen)) == ["0", "1"]
+
+
 def test_a_trainable_class_resumes_from_its_checkpoint(cluster):
     class Counter(tune.Trainable):
         def setup(self, config, by):

@@ -72,6 +72,7 @@ def halt(tracker: Tracker, action: str) -> None:
             jobs.require_reachable(tracker.history.submission)
         submission = tracker.history.submission
         tracker.settle(Status(_STATE_AFTER[action], f"{action} asked"), by_user=True)
+        watcher.watch(tracker)
         jobs.cancel(tracker.folder, submission)
 
 
@@ -114,11 +115,12 @@ def requeue(tracker: Tracker, changes: Options) -> None:
         jobs.check(history, options)
     if state == "running":
         ask(tracker, "requeue", options=options)
-    with tracker.folder.submitting():
-        tracker.refresh()
-        if options and options != history.submission.options and tracker.is_live:
-            old = history.submission
+    # Under the tracker's lock, or the watcher would take the old job's end for the run's.
+    with tracker.folder.submitting(), tracker.lock:
+        state, old, attempt = tracker.refresh().state, history.submission, history.attempt
+        if state == "paused" and attempt and attempt.ended and attempt.ended["cause"] == "requeue asked":
+            _submit_again(tracker, options or old.options, continues=None)  # its node was not allowed to
+        elif options and options != old.options and state in states.LIVE:
             jobs.cancel(tracker.folder, old)
-            with tracker.lock:  # or the watcher would take the old job's end for the run's
-                _await_end_of_job(tracker)
-                _submit_again(tracker, options, continues=None if history.verdict else old.number)
+            _await_end_of_job(tracker)
+            _submit_again(tracker, options, continues=old.number)

@@ -70,6 +70,8 @@ class Outputs:
             if "model" not in loaded["objects"]:
                 raise UsageError(f"{path.name} holds no model: name it in job.steps(..., model=model).")
             loaded = {"state_dict": loaded["objects"]["model"]}
+        if "layers" in self._history.memos and loaded.get("state_dict", {}).keys() - model.state_dict().keys():
+            weights.add_layers(model, self.unpickle(self._folder.layers))
         weights.put(model, loaded if "state_dict" in loaded else {"state_dict": loaded}, path.name)
         return model
 

@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,6 +29,7 @@ class Tracker:
             raise UsageError(f"{folder.path} was never submitted.")
         self.job: JobView | None = None
         self.stale: str | None = None  # why the state may be out of date
+        self.listeners: list[Callable[[], bool]] = []  # each returns whether to be called again
         self.was_queried = False
         self.needs_query = True  # something happened whose outcome only Slurm knows
         self._lifted = 0  # the attempt

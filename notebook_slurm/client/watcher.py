@@ -3,11 +3,11 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
 
 from notebook_slurm.client.tracker import Tracker
 from notebook_slurm.cluster import slurm
 from notebook_slurm.errors import SlurmError
+from notebook_slurm.store.states import LIVE
 
 TICK_SECONDS = 0.1
 _FIRST_QUERY_SECONDS = 0.2
@@ -17,56 +17,50 @@ _TICKS_PER_UNSEEN_REFRESH = 5
 _log = logging.getLogger(__name__)
 _log.addHandler(logging.NullHandler())  # printing from a thread would land in whichever cell is running
 
-Listener = Callable[[], bool]  # returns whether to be called again
-
 
 class Watcher:
     """Two threads, so that a controller that does not answer never holds up the logs. Both end when idle."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._trackers: dict[Tracker, set[Listener]] = {}
+        self._trackers: dict[Tracker, int] = {}  # each with how often it has been asked for
         self._threads: set[str] = set()
         self._interval = _FIRST_QUERY_SECONDS
         self._next_query = 0.0
 
-    def watch(self, tracker: Tracker, listener: Listener | None = None) -> None:
-        """Until the run has ended and no listener wants more. Listeners are all called on one thread."""
+    def watch(self, tracker: Tracker) -> None:
+        """Until the run has ended and none of its listeners wants more. They are all called on one thread."""
         with self._lock:
-            self._trackers.setdefault(tracker, set()).update([listener] if listener else [])
+            self._trackers[tracker] = self._trackers.get(tracker, 0) + 1
             for name, loop in (("files", self._follow_files), ("queue", self._follow_queue)):
                 if name not in self._threads:
                     self._threads.add(name)
                     threading.Thread(target=loop, name=f"notebook-slurm {name}", daemon=True).start()
 
-    def _watched(self, thread: str) -> dict[Tracker, set[Listener]]:
+    def _watched(self, thread: str) -> dict[Tracker, int]:
         with self._lock:
             if not self._trackers:
                 self._threads.remove(thread)
-            return {tracker: set(listeners) for tracker, listeners in self._trackers.items()}
+            return dict(self._trackers)
 
     def _follow_files(self) -> None:
         ticks = 0
         while watched := self._watched("files"):
             ticks += 1
-            for tracker, listeners in watched.items():
-                if listeners or ticks % _TICKS_PER_UNSEEN_REFRESH == 0:
-                    self._serve(tracker, listeners)
+            for tracker, asked in watched.items():
+                if tracker.listeners or ticks % _TICKS_PER_UNSEEN_REFRESH == 0:
+                    self._serve(tracker, asked)
             time.sleep(TICK_SECONDS)
 
-    def _serve(self, tracker: Tracker, listeners: set[Listener]) -> None:
-        for listener in listeners:
-            with self._lock:  # taken out first, so that asking again meanwhile is not lost
-                self._trackers[tracker].discard(listener)
+    def _serve(self, tracker: Tracker, asked: int) -> None:
         try:
-            tracker.refresh()
-            again = {listener for listener in listeners if listener()}
+            is_live = tracker.refresh().state in LIVE
+            wants_more = [listener() for listener in list(tracker.listeners)]
         except Exception:
             _log.exception("while following %s", tracker.folder.path)
-            again = listeners
+            is_live, wants_more = tracker.is_live, []
         with self._lock:
-            self._trackers[tracker] |= again
-            if not self._trackers[tracker] and not tracker.is_live:
+            if not is_live and not any(wants_more) and self._trackers[tracker] == asked:
                 del self._trackers[tracker]
 
     def _follow_queue(self) -> None:

@@ -26,6 +26,15 @@ def user_changed(model: torch.nn.Module, as_submitted: str) -> bool:
     return fingerprint(model) not in (as_submitted, _loaded_by_us.get(id(model)))
 
 
+def add_layers(model: torch.nn.Module, layers: dict[str, torch.nn.Module]) -> None:
+    """Those that were made in the job."""
+    present = dict(model.named_modules())
+    for name, layer in layers.items():
+        owner, _, attribute = name.rpartition(".")
+        if name not in present and owner in present:
+            setattr(present[owner], attribute, layer)
+
+
 def put(model: Any, checkpoint: dict[str, Any], name: str) -> None:
     if hasattr(model, "on_load_checkpoint"):
         if not list(model.parameters()):

@@ -34,7 +34,7 @@ def script(folder: RunFolder, spec: Spec, options: Options, number: int) -> str:
     task = ["bash", "-c", "trap '' USR1 USR2; exec \"$@\"", "task", *python, ENTRY_POINT]
     task += [str(folder.path), str(number)]
     # An empty job log then means that the node could not write to the folder.
-    setup = [f'echo "{slurm.JOB_STARTS} $(hostname)"', "set -e", *options.get("setup", [])]
+    setup = [f'echo "{slurm.JOB_STARTS} $HOSTNAME"', "set -e", *options.get("setup", [])]
     if options.get("local"):
         controller = [*python, local.__name__, str(layout.tasks), str(limit), str(warning), *task]
         return "\n".join(["#!/bin/bash", *setup, "exec " + shlex.join(controller), ""])

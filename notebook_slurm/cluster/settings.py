@@ -1,6 +1,7 @@
 """Defaults and profiles from files, the environment and `%slurm_config`."""
 
 import os
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -28,11 +29,13 @@ def files() -> list[Path]:
 
 def _read(path: Path) -> tuple[Options, dict[str, Options]]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         return {}, {}
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f'{path} is not valid TOML: {error}. Text needs quotes: time = "8h".') from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        raise UsageError(f'{path} is not valid TOML: {error}, in {line!r}. A line looks like: time = "8h"') from None
     except (OSError, UnicodeError) as error:
         raise UsageError(f"{path} cannot be read as UTF-8 text: {error}.") from None
     profiles = table.pop("profiles", {})

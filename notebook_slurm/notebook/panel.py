@@ -70,10 +70,11 @@ class Panel:
         self.widget = widgets.VBox([style, *parts]).add_class("nbslurm")
         self.shown_in: int | None = None
         self._draw_header(run.summary())
+        run.tracker.listeners.append(self._update)
 
     def wake(self) -> None:
         self._next_header = 0
-        watcher.watch(self._run.tracker, self._update)
+        watcher.watch(self._run.tracker)
 
     def _update(self) -> bool:
         was_waiting, now = self._buttons.is_waiting, time.monotonic()

@@ -2,12 +2,10 @@
 
 import socket
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 
 from notebook_slurm.cluster import slurm, values
 from notebook_slurm.cluster.options import Options
-from notebook_slurm.errors import SlurmError
 from notebook_slurm.runtime import ending as endings
 from notebook_slurm.runtime.agreement import Rounds
 from notebook_slurm.runtime.clock import Clock, slurm_deadline
@@ -52,7 +50,7 @@ class Leader:
         self._hub = Hub(listener, self._attempt.token)
         self._ranks = Ranks(submission.tasks, history.spec.kind == "script", names_rank=history.spec.kind != "tune")
         self._rounds = Rounds(self._hub)
-        self._signals = Signals(self._hub, self._rounds)
+        self._signals = Signals(self._hub, self._rounds, is_on_slurm=not submission.local)
         self._steps = StepSaver(journal, self._rounds)
         self._saver: Saver = self._steps
         if "save_signal" in submission.options:
@@ -140,12 +138,8 @@ class Leader:
         return slurm.cause_in_log(log.read_text(errors="replace"))
 
     def _pass_on_outside_signal(self, name: str, rank: int) -> None:
-        """From `scancel --signal`, which every task gets, and at some sites every process."""
-        reached_worker = False
-        with suppress(SlurmError):
-            reached_worker = not self._submission.local and slurm.signals_reach_descendants()
-        if not reached_worker:
-            self._signal_requests.append((None, self._signals.deliver(name, [rank])))
+        """From `scancel --signal`, which every task gets."""
+        self._signal_requests.append((None, self._signals.deliver_from_slurm(name, [rank])))
         if time.monotonic() - self._outside_signal_time > 1:
             self._outside_signal_time = time.monotonic()
             self._signals.announce(name)
@@ -210,7 +204,7 @@ class Leader:
     def _end_unsaved(self) -> None:
         """Work that cannot save gets SIGTERM as it would without us: its handler runs, or it dies."""
         if self._terminated and self._term_delivery is None:
-            self._term_delivery = self._signals.deliver("TERM", ranks=None)
+            self._term_delivery = self._signals.deliver_from_slurm("TERM", ranks=None)
         if self._term_delivery and not self._term_delivery.unanswered and not self._term_delivery.handlers:
             self._kill_in(0)
 
@@ -289,11 +283,8 @@ class Leader:
         if told:
             return Ending("requeuing", "checkpoint asked", "it exited after saving")
         if missing := [number for number, rank in enumerate(ranks.each) if not rank.joined]:
-            return Ending(
-                "failed",
-                "",
-                f"rank {missing[0]} never started; can its node see {self._history.folder.path}?",
-            )
+            unseen = f"rank {missing[0]} never started; can its node see {self._history.folder.path}?"
+            return Ending("failed", reason=unseen)
         if lost := [rank.host for rank in ranks.each if rank.exit is None]:
             self._journal.note(f"lost contact with {lost[0]}")
             return Ending("requeuing", "node failure", f"lost contact with {lost[0]}")

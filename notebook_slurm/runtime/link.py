@@ -104,7 +104,7 @@ class Link:
         handler = signal.getsignal(signal.Signals["SIG" + message["name"]])
         has_handler = callable(handler) and handler not in (self._relay, signal.default_int_handler)
         self.send("delivered", id=message["id"], has_handler=has_handler)
-        if has_handler:
+        if has_handler and not message["has_arrived"]:
             self._deliveries.put(message)
             signal.pthread_kill(threading.main_thread().ident or 0, _COURIER)
 

@@ -1,8 +1,11 @@
 """The leader's side of the user's signals."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from notebook_slurm.cluster import slurm
+from notebook_slurm.errors import SlurmError
 from notebook_slurm.runtime.agreement import Rounds
 from notebook_slurm.runtime.hub import Hub
 from notebook_slurm.runtime.wire import Message
@@ -24,15 +27,23 @@ class Delivery:
 
 
 class Signals:
-    def __init__(self, hub: Hub, rounds: Rounds) -> None:
+    def __init__(self, hub: Hub, rounds: Rounds, is_on_slurm: bool) -> None:
+        self._is_on_slurm = is_on_slurm
         self._hub = hub
         self._rounds = rounds
         self._deliveries: list[Delivery] = []
 
-    def deliver(self, name: str, ranks: list[int] | None) -> Delivery:
+    def deliver_from_slurm(self, name: str, ranks: list[int] | None) -> Delivery:
+        """A signal that the supervisors got. At some sites Slurm has sent it to the workers too."""
+        has_arrived = False
+        with suppress(SlurmError):
+            has_arrived = self._is_on_slurm and slurm.signals_reach_descendants()
+        return self.deliver(name, ranks, has_arrived)
+
+    def deliver(self, name: str, ranks: list[int] | None, has_arrived: bool = False) -> Delivery:
         """Run the handlers of these ranks, or of all, where they have one."""
         reached = {rank for rank in self._hub.members["worker"] if ranks is None or rank in ranks}
-        self._hub.tell("worker", "deliver", ranks, id=len(self._deliveries), name=name)
+        self._hub.tell("worker", "deliver", ranks, id=len(self._deliveries), name=name, has_arrived=has_arrived)
         self._deliveries.append(Delivery(name, reached))
         return self._deliveries[-1]
 

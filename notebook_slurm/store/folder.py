@@ -41,6 +41,7 @@ class RunFolder:
         self.id = path.name
         self.spec_file = path / "run.json"
         self.payload = path / "payload.pkl"
+        self.layers = path / "layers.pkl"
         self.cells = path / "cells.json"
         self.code = path / "code"
         self.script = path / "script.py"

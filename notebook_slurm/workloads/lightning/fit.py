@@ -1,13 +1,15 @@
 """Builds the Trainer from its arguments, fits, and saves the result."""
 
 import importlib
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.link import Interrupted, Link
-from notebook_slurm.shipping import recipe
+from notebook_slurm.shipping import recipe, results
+from notebook_slurm.shipping.payload import Definition
 from notebook_slurm.workloads.lightning import managed
 from notebook_slurm.workloads.lightning.reporting import Reporter
 from notebook_slurm.workloads.unpack import unpack
@@ -37,13 +39,30 @@ def _arguments(link: Link, given: dict[str, Any], lightning: Any) -> dict[str, A
     return arguments
 
 
+def _send_back_new_layers(link: Link, model: Any, shipped: set[str], definitions: list[Definition]) -> None:
+    """`setup()` may make layers that the notebook's model lacks, and could not make without a Trainer."""
+    new = {
+        name: module
+        for name, module in model.named_modules()
+        if name not in shipped and name.rpartition(".")[0] in shipped
+    }
+    if new and link.recall("layers") is None:
+        with suppress(Exception):  # training matters more; loading then names the layers that are missing
+            results.dump(new, link.folder.layers, definitions)
+            link.remember("layers", True)
+
+
 def run(link: Link) -> None:
-    work = unpack(link.folder).work
+    loaded = unpack(link.folder)
+    work = loaded.work
     family = work["family"]
     lightning = importlib.import_module(family)
     trainer = work["trainer_class"](**_arguments(link, work["trainer"], lightning))
     internals = Internals(trainer, family)
     reporter = Reporter(link, internals)
+    if link.rank == 0 and internals.saves_one_plain_file():
+        shipped = set(dict(work["model"].named_modules()))
+        internals.after_train_start(lambda: _send_back_new_layers(link, work["model"], shipped, loaded.definitions))
     conductor = managed.fit(
         link, internals, reporter, work["model"], **work["data"], ckpt_path=link.options.get("ckpt_path")
     )
