@@ -123,7 +123,7 @@ class Trial:
         return listed.stdout.decode().split()
 
     def await_(self, condition):
-        """Raises TimeoutError if it is hung, and Gone if it has left the queue."""
+        """Raises TimeoutError if it makes no step for a minute, and Gone if it has left the queue."""
 
         def check():
             job_id, job = self.side.job_id, self.job()
@@ -131,10 +131,16 @@ class Trial:
                 raise Gone
             if job[:2] == ["PENDING", "BeginTime"]:
                 time.sleep(1)  # Slurm fails a job that restarts within the second in which it was requeued
-                subprocess.run(["scontrol", "update", f"JobId={job_id}", "StartTime=now"])
+                subprocess.run(["scontrol", "update", f"JobId={job_id}", "StartTime=now"], capture_output=True)
             return job and condition(job)
 
-        return until(check, HUNG_SECONDS, every=0.2)
+        while True:
+            made = len(self.steps())
+            try:
+                return until(check, HUNG_SECONDS, every=0.2)
+            except TimeoutError:
+                if len(self.steps()) == made:
+                    raise
 
     def interrupt(self, cause, in_start_up, delay):
         made = len(self.steps())

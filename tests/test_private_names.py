@@ -36,6 +36,7 @@ IN_MODULES = {
     ),
 }
 ON_A_TRAINER = {
+    "fit_loop.trainer": "_run_stage _run_sanity_check",
     "_signal_connector": "register_signal_handlers",
     "_checkpoint_connector": "_select_ckpt_path resume_start _loaded_checkpoint dump_checkpoint _get_loops_state_dict",
     "_logger_connector": (

@@ -1,5 +1,6 @@
 """Sweeps. Ray only ever starts inside the test cluster, which has no route out."""
 
+import gc
 import json
 import os
 import random
@@ -21,6 +22,7 @@ from ray.tune.integration.pytorch_lightning import TuneReportCheckpointCallback
 
 import notebook_slurm as ns
 from notebook_slurm.cluster.slots import Slots
+from notebook_slurm.workloads.tune.line import TrialLine
 from tests.cluster import NODES, sh, until
 from tests.conftest import require
 from tests.training import QUIET, Brake, Net, loaders, said
@@ -144,13 +146,76 @@ def test_a_requeue_after_three_of_six_trials(tracked_cluster):
     assert_nothing_is_left(tracked_cluster, sweep)
 
 
+def test_a_trial_with_a_search_two_fits_and_a_test_is_interrupted_in_each(cluster):
+    def objective(config):
+        import lightning
+        from lightning.pytorch.tuner import Tuner
+
+        def pause_here(name):
+            if config["interrupted"] and not (marker := here / name).exists():
+                marker.touch()
+                while name == "after" or not tune_orders():
+                    time.sleep(0.01)
+
+        class Searched(Net):
+            lr = 0.1
+
+            def on_train_batch_end(self, *_):
+                if self.global_step == 30 and self.trainer.max_epochs == 4:
+                    pause_here("second fit")
+
+        tune.report({"note": 1})
+        model, data = Searched(), loaders()
+        model.losses.append(torch.ones(()))
+        callbacks = [lightning.pytorch.callbacks.ModelCheckpoint(monitor="val_loss"), TuneReportCheckpointCallback()]
+        trainer = lightning.Trainer(max_epochs=2, callbacks=callbacks, enable_progress_bar=False)
+        Tuner(trainer).lr_find(model, *data, num_training=3, update_attr=False)
+        trainer.fit(model, *data)
+        trainer.fit_loop.max_epochs = 4
+        trainer.fit(model, *data)
+        pause_here("after")
+        tune.report({"final": float(trainer.callback_metrics["train_loss_epoch"])})
+        trainer.callbacks.remove(callbacks[1])
+        trainer.validate(model, data[1], ckpt_path="best", verbose=False)
+
+    def tune_orders():
+        return any(isinstance(each, TrialLine) and not each._orders.empty() for each in gc.get_objects())
+
+    here, sweeps = Path.cwd(), []
+    for interrupted in (False, True):
+        random.seed(0)
+        sweeps.append(ns.tune(objective, {"interrupted": interrupted}, **BEST, mem="3G"))
+    for name in ("second fit", "after"):
+        until((here / name).exists)
+        sweeps[1].requeue()
+    calm, rough = (sweep.wait().metrics.drop(columns="trial_id") for sweep in sweeps)
+    assert len(list(sweeps[1].path.glob("tune/*/lightning_logs/*"))) == 1
+    assert states(sweeps[1]) == ["completed"]
+    assert list(rough["step"]) == list(range(1, 7))
+    assert rough[["val_loss", "final"]].equals(calm[["val_loss", "final"]])
+
+
+def test_a_misspelt_metric_and_too_few_cpus_for_ray_train_are_named(cluster):
+    def trains(config):
+        from ray.train import ScalingConfig
+        from ray.train.torch import TorchTrainer
+
+        TorchTrainer(lambda: None, scaling_config=ScalingConfig(num_workers=2)).fit()
+
+    misspelt, crowded = ns.tune(lambda config: {"loss": 1}, samples=50, **BEST), ns.tune(trains, mem="3G")
+    with pytest.raises(ns.RunFailed, match="none has reported val_loss; they report loss"):
+        misspelt.result()
+    with pytest.raises(ns.RunFailed, match=r"A trial needs 2 CPUs, but the job has 1 CPU\. Ask for -c 2"):
+        crowded.result()
+
+
 def test_pbt_over_a_lightning_module_survives_a_pause(cluster):
     class Learner(Net):
         def __init__(self, lr):
             super().__init__()
             self.lr = lr
 
-        def on_validation_epoch_end(self):
+        def on_train_epoch_end(self):
             self.log_dict({"rate": self.optimizers().param_groups[0]["lr"], "asked": self.lr})
 
         def configure_optimizers(self):
@@ -366,6 +431,8 @@ def test_it_says_what_will_run_at_once(slots, text):
         ({"scheduler": "asha"}, "--metric val_loss --mode min"),
         ({"scheduler": "optuna", **BEST}, "--search optuna"),
         ({"metric": "a", "mode": "up"}, "min or max"),
+        ({"stop": 5}, "stop is a dict"),
+        ({"scheduler": tune.schedulers.ASHAScheduler(metric="a", mode="max"), "mode": "min"}, "say it once"),
         ({"samples": 0}, "samples takes a whole number"),
         ({"max_epochs": 3}, "go with a LightningModule class"),
     ],

@@ -70,7 +70,7 @@ class Run:
 
     @property
     def checkpoints(self) -> list[Path]:
-        """The checkpoints on disk, oldest first."""
+        """The run's own checkpoints, oldest first. Those of a ModelCheckpoint are where it puts them."""
         with self.tracker.lock:
             self.tracker.refresh()
             return [checkpoints.location(self.tracker.folder, each) for each in self._history.checkpoints.values()]
@@ -82,9 +82,10 @@ class Run:
 
         with self.tracker.lock:
             columns = {
-                name: pd.Series(series.values.tolist(), series.steps.tolist(), dtype=float)
+                "step (logged)" if name == "step" else name: pd.Series(
+                    series.values.tolist(), series.steps.tolist(), dtype=float
+                )
                 for name, series in self.tracker.metrics().series.items()
-                if name != "step"
             }
         return pd.DataFrame(columns).sort_index().rename_axis("step").reset_index()
 

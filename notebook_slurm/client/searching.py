@@ -51,15 +51,20 @@ def resolve(
     from ray.tune.schedulers import PopulationBasedTraining
     from ray.tune.search import Searcher
 
+    from notebook_slurm.private import ray as private
+
     scheduler, search = _scheduler(scheduler, space), _searcher(search)
     if isinstance(scheduler, PopulationBasedTraining) and isinstance(search, Searcher):
         raise UsageError("PBT chooses the configs itself, so it cannot be used with a searcher.")
     # Ray refuses to be told the metric twice.
-    told = next((each for each in (scheduler, search) if isinstance(getattr(each, "metric", None), str)), None)
-    its_mode = getattr(told, "mode", None) or vars(told or object).get("_mode")
-    if told and ((metric or told.metric) != told.metric or (mode or its_mode) != (its_mode or mode)):
-        raise UsageError(f"{type(told).__name__} has its own metric and mode, and the sweep's differ; leave one out.")
-    metric, mode = metric or (told and told.metric), mode or its_mode
+    told = [each for each in (scheduler, search) if isinstance(getattr(each, "metric", None), str)]
+    for each in told:
+        its_mode = getattr(each, "mode", None) or private.mode_of(each)
+        if (metric or each.metric) != each.metric or (mode or its_mode) != (its_mode or mode):
+            raise UsageError(
+                f"{type(each).__name__} is set to {its_mode} {each.metric}, not {mode} {metric}; say it once."
+            )
+        metric, mode = each.metric, mode or its_mode
     if mode not in (None, "min", "max"):
         raise UsageError(f"mode is min or max, not {mode!r}.")
     if bool(metric) != bool(mode) or (not metric and (scheduler or isinstance(search, Searcher))):
@@ -67,7 +72,7 @@ def resolve(
             f"Say what to optimise, and which way: --metric {metric or 'val_loss'} --mode {mode or 'min'}."
         )
     for each in (scheduler, search) if told else ():
-        if each is not told and getattr(each, "metric", "") is None:
+        if getattr(each, "metric", "") is None:
             each.set_search_properties(metric, mode, *[{}] * isinstance(each, Searcher))
     arguments = {} if told else {"metric": metric, "mode": mode}
     return {"metric": metric, "mode": mode, "scheduler": scheduler, "search": search, "tune_arguments": arguments}

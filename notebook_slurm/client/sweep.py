@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,8 +40,9 @@ class Sweep(Run):
         import pandas as pd
 
         with self.tracker.lock:
+            is_running = self.state == "running"
             rows = [
-                {"trial_id": trial.id, "state": trial.state, "iteration": trial.iteration}
+                {"trial_id": trial.id, "state": trial.shown_state(is_running), "iteration": trial.iteration}
                 | {name: trial.latest(name) for name in trial.series}
                 | {"config": trial.config, "host": trial.host, "error": trial.cause or None}
                 for trial in self.read_trials().each.values()
@@ -104,10 +106,11 @@ class Sweep(Run):
             raise UsageError(f"{self.id} was stopped before its first trial.")
         with snapshot.borrowed(self.tracker.folder.code):
             path = str(self.tracker.folder.experiment)
+            logging.getLogger(ExperimentAnalysis.__module__).setLevel(logging.ERROR)  # about trials that never ran
             return ResultGrid(ExperimentAnalysis(path, default_metric=trials.metric, default_mode=trials.mode))
 
     def _model_for(self, trial: Trial) -> Any:
-        way_out = "build it and pass it: sweep.load(Net(**sweep.best_config))"
+        way_out = "build it and pass it: sweep.load(model), with the arguments in sweep.best_config"
         if "model" not in self._history.memos:
             raise UsageError(
                 f"The trials of {self.id} did not fit with Lightning, so their model is unknown; {way_out}."
@@ -122,7 +125,7 @@ class Sweep(Run):
             raise UsageError(f"{name} cannot be built from the config alone ({error}); {way_out}.") from None
 
     def load(self, model: Any = None, checkpoint: str | Path = "best") -> Any:
-        """The best trial's model with its latest weights. `checkpoint` may also be a trial's id, or a path."""
+        """The best trial's model, as of its last result. `checkpoint` may also be a trial's id, or a path."""
         self.tracker.refresh()
         trial = self._best() if checkpoint in ("best", "last") else self.read_trials().each.get(str(checkpoint))
         if trial and trial.checkpoint is None:

@@ -107,8 +107,10 @@ def _resources(trainable: Any, form: str, cpus: float | None, gpus: float | None
 def _allocate(call: Options, asked: dict[str, Any]) -> tuple[Options, Slots | None]:
     """The options, with enough CPUs for the trials if none were named; and the slots, unless Slurm decides."""
     options = jobs.placed(settings.resolve(call))
-    if "save_signal" in call or call.keys() & {"ntasks", "ntasks_per_node", "ckpt_path"}:
-        raise UsageError("A sweep has one task on each node and saves by itself; give its CPUs with -c.")
+    if "save_signal" in call or "ckpt_path" in call:
+        raise UsageError("A sweep's trials start afresh and save by themselves; leave out save_signal and ckpt_path.")
+    if call.keys() & {"ntasks", "ntasks_per_node"}:
+        raise UsageError("A sweep has one task on each node; give its CPUs with -c.")
     options = option_rules.combine(options, {"ntasks": None, "save_signal": None})
     layout = plan(options, "tune")
     cpus = options.get("cpus_per_task") or options.get("cpus_per_gpu", 0) * layout.gpus_per_node
@@ -181,10 +183,14 @@ def tune(
     elif data is not None or trainer is not None or call.keys() & {"max_epochs", "max_steps"}:
         raise UsageError("Data, a Trainer and its limits go with a LightningModule class; a function makes its own.")
     work |= searching.resolve(space, metric, mode, scheduler, search)
+    if stop is not None and not isinstance(stop, Mapping) and not callable(stop):
+        raise UsageError(f'stop is a dict such as {{"training_iteration": 10}}, a function or a Stopper, not {stop!r}.')
     if form == "class" and stop is None and scheduler is None:
         print("With no `stop` and no scheduler, each trial runs until its step() returns done=True.")
     work["tune_arguments"] |= {"stop": stop} | ({"checkpoint_at_end": True} if form == "class" else {})
     cpus, gpus = _number("trial_cpus", trial_cpus, values.share), _number("trial_gpus", trial_gpus, values.share)
+    if cpus == 0:
+        raise UsageError("A trial needs some CPU; trial_cpus may be a fraction, such as 0.5.")
     work["resources"], work["own_resources"] = _resources(trainable, form, cpus, gpus)
     work["max_concurrent"] = _number("max_concurrent", max_concurrent, values.count)
     if work["resources"]["spreads"] and work["resources"]["trial_cpus"] is None:
@@ -194,8 +200,11 @@ def tune(
     work["seed"] = random.getrandbits(32)
     resolved, slots = _allocate(call, work["resources"])
 
-    if slots and (work["own_resources"] is None or hasattr(work["own_resources"], "bundles")):
-        print(slots.describe(work["max_concurrent"]))
+    if work["resources"]["spreads"] and work["resources"]["trial_cpus"] is None:
+        print("Each trial starts its own Ray Train workers, so -c and --gpus must cover them.")
+    elif slots and (work["own_resources"] is None or hasattr(work["own_resources"], "bundles")):
+        trials = math.inf if "grid_search" in repr(space) else work["samples"]
+        print(slots.describe(min(work["max_concurrent"] or math.inf, trials)))
     else:
         print("How many trials run at once is known only in the job.")
     name = getattr(getattr(trainable, "func", trainable), "__name__", type(trainable).__name__).strip("<>")

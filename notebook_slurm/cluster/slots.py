@@ -57,8 +57,8 @@ class Slots:
             f" has {_both(self.cpus * scale, self.gpus * scale)}. Ask for {way_out}, or for smaller trials."
         )
 
-    def describe(self, at_most: int | None = None) -> str:
-        cpus, gpus, at_once = self.cpus * self.nodes, self.gpus * self.nodes, min(self.at_once, at_most or self.at_once)
+    def describe(self, at_most: float = math.inf) -> str:
+        cpus, gpus, at_once = self.cpus * self.nodes, self.gpus * self.nodes, int(min(self.at_once, at_most))
         text = f"{_both(cpus, gpus)}, trials of {_both(self.trial_cpus, self.trial_gpus)}: {at_once} at a time"
         idle_cpus, idle_gpus = cpus - at_once * self.trial_cpus, gpus - at_once * self.trial_gpus
         idle = [_amount(count, noun) for count, noun in ((idle_cpus, "CPU"), (idle_gpus, "GPU")) if count >= 1]

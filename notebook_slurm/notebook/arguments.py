@@ -1,5 +1,6 @@
 """A magic's arguments, told apart by type, and those that the notebook supplies when they are left out."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,12 +9,13 @@ from notebook_slurm.errors import UsageError
 from notebook_slurm.notebook.words import Line
 from notebook_slurm.shipping import recipe
 
+_KEYWORD = re.compile(r"^(\$|(model|trainer|datamodule|data|space|train_dataloaders)=)")
 Named = list[tuple[str, Any]]
 
 
 def evaluate(line: Line, words: list[str]) -> Named:
     named = []
-    for word in filter(None, (word.strip(",").removeprefix("$").removeprefix("trainer=") for word in words)):
+    for word in filter(None, (_KEYWORD.sub("", word.strip(",")) for word in words)):
         if "," in word and all(part.replace(".", "").isidentifier() for part in word.split(",")):
             named += [(part, line.evaluate(part)) for part in word.split(",")]
         else:

@@ -53,38 +53,81 @@ class Internals:
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
         self._validation = self._epoch.val_loop
+        self._wrapped: list[tuple[Any, str, Any]] = []
 
     def _module(self, name: str) -> Any:
         return importlib.import_module(f"{self.family}.{name}")
 
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        self._wrapped.append((owner, name, vars(owner).get(name)))
+        wrap(owner, name, wrapper)
+
     # Taking over
+
+    def release(self) -> None:
+        """Give the Trainer back as it was, for whatever else the user does with it."""
+        while self._wrapped:
+            owner, name, before = self._wrapped.pop()
+            setattr(owner, name, before) if before else delattr(owner, name)
+
+    def is_only_a_search(self) -> bool:
+        """As `Tuner.lr_find` and `scale_batch_size` are, which call `fit`."""
+        return any(getattr(callback, "_early_exit", False) for callback in self.trainer.callbacks)
+
+    def drop_learning_rate_finders(self) -> None:
+        finder = self._module("callbacks").LearningRateFinder
+        self.trainer.callbacks = [each for each in self.trainer.callbacks if not isinstance(each, finder)]
+
+    def before_training(self, listener: Callable[[], object]) -> None:
+        """After `on_fit_start`, in which a finder may have run the loops for a trial of its own."""
+        self._wrap(self.trainer, "_run_stage", lambda original: (listener(), original())[1])
+
+    def skip_sanity_check(self) -> None:
+        self._wrap(self.trainer, "_run_sanity_check", lambda _: None)
+
+    def instead_of_training(self, replacement: Callable[[], None]) -> None:
+        self._wrap(self.trainer, "_run_stage", lambda _: replacement())
+
+    def set_up_loaders(self) -> None:
+        self._fit.setup_data()
+        self._set_up_validation()
+
+    def _set_up_validation(self) -> None:
+        if self.trainer.enable_validation:
+            self.trainer.validating = True
+            self._validation.setup_data()
+            self.trainer.training = True
 
     def leave_signals_and_resuming_to_us(self, checkpoint: object) -> None:
         self.trainer._signal_connector.register_signal_handlers = lambda: None
         self._epoch._broadcast_sigterm_tensor = lambda: None
         # Under Slurm it would otherwise resume any hpc_ckpt file that lies in its root folder.
-        wrap(
+        self._wrap(
             self.trainer._checkpoint_connector,
             "_select_ckpt_path",
             lambda select, *args, **kwargs: checkpoint and select(*args, **kwargs),
         )
 
     def on_checkpoint_read(self, listener: Callable[[dict[str, Any]], None]) -> None:
-        connector = self.trainer._checkpoint_connector
+        """Only the first: a callback may load others."""
+        connector, waiting = self.trainer._checkpoint_connector, [listener]
 
         def read(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             original(*args, **kwargs)
-            if connector._loaded_checkpoint:
-                listener(connector._loaded_checkpoint)
+            if connector._loaded_checkpoint and waiting:
+                waiting.pop()(connector._loaded_checkpoint)
 
-        wrap(connector, "resume_start", read)
+        self._wrap(connector, "resume_start", read)
+
+    def before_fit_start(self, listener: Callable[[], object]) -> None:
+        self._wrap(self.trainer.strategy, "setup", lambda original, trainer: (original(trainer), listener()))
 
     def after_train_start(self, listener: Callable[[], object]) -> None:
-        wrap(self._fit, "on_run_start", lambda original: (original(), listener()))
+        self._wrap(self._fit, "on_run_start", lambda original: (original(), listener()))
 
     def around_batch(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
         """From just before a training batch is fetched until its step is complete."""
-        wrap(self._epoch, "advance", lambda original, fetcher: wrapper(functools.partial(original, fetcher)))
+        self._wrap(self._epoch, "advance", lambda original, fetcher: wrapper(functools.partial(original, fetcher)))
 
     def around_validation(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
         """Around what follows a training batch, when that includes a validation."""
@@ -95,10 +138,10 @@ class Internals:
                 due = False  # each rank goes by its own clock
             return wrapper(lambda: original(fetcher)) if due else original(fetcher)
 
-        wrap(self._epoch, "on_advance_end", after_batch)
+        self._wrap(self._epoch, "on_advance_end", after_batch)
 
     def before_validation_batch(self, listener: Callable[[], object]) -> None:
-        wrap(self._validation, "_evaluation_step", lambda original, *args: (listener(), original(*args)))
+        self._wrap(self._validation, "_evaluation_step", lambda original, *args: (listener(), original(*args)))
 
     def leave_fit(self) -> BaseException:
         """Raising this tears the Trainer down and returns from `fit`, without calling it a failure."""
@@ -121,11 +164,8 @@ class Internals:
         return plain_strategy and type(io) is self._module("plugins.io").TorchCheckpointIO
 
     def attribute_names_of_its_own(self) -> set[str]:
-        return set(vars(self._module("core").LightningModule())) - {"training"} | {
-            "_hparams",
-            "log",
-            "log_dict",
-        }
+        own = set(vars(self._module("core").LightningModule())) | {"_hparams", "log", "log_dict", "trainer"}
+        return own - {"training"}
 
     # Where the loops stand
 
@@ -171,10 +211,7 @@ class Internals:
             loop.on_iteration_done()
         trainer.should_stop, trainer.accumulate_grad_batches = saved["should_stop"], saved["accumulate"]
         self._fit._last_train_dl_reload_epoch = saved["train_loaded_in"]
-        if trainer.enable_validation:
-            trainer.validating = True
-            self._validation.setup_data()
-            trainer.training = True
+        self._set_up_validation()
         self._validation._last_val_dl_reload_epoch = saved["validation_loaded_in"]
         self._validation._seen_batches_per_dataloader.update(saved["validation_batches"])
         for callback, fields in zip(trainer.checkpoint_callbacks, saved["checkpointers"], strict=False):
@@ -198,7 +235,7 @@ class Internals:
                 original()
             listener(self._fit._combined_loader)
 
-        wrap(self._fit, "_load_combined_loader_states", load_states)
+        self._wrap(self._fit, "_load_combined_loader_states", load_states)
 
     def before_building_loaders(self, listener: Callable[[], None]) -> None:
         def setup_data(original: Callable[[], None]) -> None:
@@ -206,7 +243,7 @@ class Internals:
                 listener()
             original()
 
-        wrap(self._fit, "setup_data", setup_data)
+        self._wrap(self._fit, "setup_data", setup_data)
 
     @property
     def fetcher(self) -> Any:
@@ -301,7 +338,7 @@ class Internals:
 
         connector = self.trainer._logger_connector
         for name in ("on_batch_end", "on_epoch_end", "update_eval_epoch_metrics"):
-            wrap(connector, name, functools.partial(after, name == "on_batch_end"))
+            self._wrap(connector, name, functools.partial(after, name == "on_batch_end"))
 
     def on_logger_called_directly(self, listener: Callable[[dict[str, Any]], None]) -> None:
         """As LearningRateMonitor does."""
@@ -321,8 +358,13 @@ class Internals:
             original(metrics, *args, **kwargs)
 
         if self.trainer.logger is not None:
-            wrap(self.trainer._logger_connector, "log_metrics", from_connector)
-            wrap(self.trainer.logger, "log_metrics", to_logger)
+            self._wrap(self.trainer._logger_connector, "log_metrics", from_connector)
+            self._wrap(self.trainer.logger, "log_metrics", to_logger)
+
+
+def has_version(logger: Any) -> bool:
+    """False for a CSV or TensorBoard logger that would take the next free one."""
+    return getattr(logger, "_version", "") is not None
 
 
 def set_logger_version(logger: Any, version: int | str) -> None:

@@ -86,6 +86,10 @@ def resources_of(trainable: Any) -> Any:
     return getattr(trainable, "_resources", None)
 
 
+def mode_of(scheduler: Any) -> str | None:
+    return getattr(scheduler, "_mode", None)
+
+
 def keep_parameters_at_hand() -> None:
     """`with_parameters` moves its values into Ray as Ray starts, which for a pickled trainable never happens."""
     from ray.tune.registry import _ParameterRegistry
@@ -160,13 +164,15 @@ def on_first_use_of_ray(listener: Callable[..., None]) -> None:
     auto_init_hook.auto_init_ray = ray.init = listener
 
 
-def leave_trains_reservations_to_us() -> None:
-    """Ray Train's cleaner asks the API server, which is not there, and holds up each run for 12 s."""
+def prepare_ray_train(check: Callable[[dict[str, float]], None]) -> None:
+    """`check` sees what each run needs. Ray Train's cleaner is left out: it asks the API server, which is not there,
+    and holds up each run for 12 s."""
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     create = DataParallelTrainer._create_default_callbacks
 
     def create_without_it(self: Any) -> list[Any]:
+        check(self.scaling_config.total_resources)
         return [each for each in create(self) if type(each).__name__ != "PlacementGroupCleanerCallback"]
 
     DataParallelTrainer._create_default_callbacks = create_without_it
@@ -215,6 +221,11 @@ class Controller:
     @property
     def total(self) -> float:
         return float(self._controller.search_alg.total_samples)
+
+    def spare_the_searcher_other_results(self, metric: str | None) -> None:
+        """Optuna raises on a result that lacks its metric."""
+        searcher, tell = self._controller._search_alg, self._controller._search_alg.on_trial_result
+        type(searcher).on_trial_result = lambda _, trial, result: metric in result and tell(trial, result)
 
     def stop_trial(self, trial: Any) -> None:
         """Asking is not enough for a trial that hangs, and its actor must not be used again."""

@@ -38,9 +38,9 @@ def _resubmit(journal: Journal, ending: Ending) -> None:
 
 
 def _record(journal: Journal, ending: Ending) -> None:
-    journal("ended", outcome=ending.outcome, cause=ending.cause, reason=ending.reason, traceback=ending.traceback)
     if ending.outcome not in ("requeuing", "terminated"):
         journal.note(f"{ending.outcome}: {ending.reason}".removesuffix(": "))
+    journal("ended", outcome=ending.outcome, cause=ending.cause, reason=ending.reason, traceback=ending.traceback)
 
 
 def conclude(journal: Journal, ending: Ending) -> int:

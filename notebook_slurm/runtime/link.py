@@ -41,6 +41,7 @@ class Link:
         self.checkpoint_folder = self.folder.checkpoints
         self.resumes = history.checkpoints[self.attempt.resumes] if self.attempt.resumes else None
         self.resumes_from = checkpoints.location(self.folder, self.resumes) if self.resumes else None
+        self.is_resumed = self.resumes is not None
         self.scratch = scratch_folder(self.attempt, task)
         self.shared: dict[str, Any] = {}  # what any rank has shared
         self.asked: queue.SimpleQueue[Message] = queue.SimpleQueue()  # requests that are the workload's to answer

@@ -5,7 +5,6 @@ import linecache
 import os
 import re
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -37,36 +36,36 @@ class Postmortem:
         threading.Thread(target=self._sample, name="postmortem", daemon=True).start()
 
     def _sample(self) -> None:
-        # SIGKILL runs no handler, so the best there is to show is where the work was a moment before.
-        main = threading.main_thread().ident or 0
+        """SIGKILL runs no handler, so the best there is to show is where the work was as its memory last grew."""
+        pages_at_last_sample = 0
         while True:
             time.sleep(_SAMPLE_SECONDS)
-            stack = traceback.walk_stack(sys._current_frames().get(main))  # noqa: SLF001
-            text = "".join(
-                f'File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n' for frame, line in stack
-            )
-            os.pwrite(self._last_seen, os.fsencode(text) + b"\0", 0)
+            pages = int(Path("/proc/self/statm").read_bytes().split()[1])
+            if pages > pages_at_last_sample * 1.01:
+                pages_at_last_sample = pages
+                os.lseek(self._last_seen, 0, os.SEEK_SET)
+                # Not sys._current_frames(): on Python 3.11 it can deadlock a fork, such as a loader worker's.
+                faulthandler.dump_traceback(self._last_seen, all_threads=True)
+                os.ftruncate(self._last_seen, os.lseek(self._last_seen, 0, os.SEEK_CUR))
 
     def explain(self, code: int) -> dict[str, str]:
-        if code == 0:
-            return {"cause": "the process exited before its work was done", "traceback": self._stack()}
-        cause = f"the process exited with status {code}"
         if code == -signal.SIGKILL and _kills_for_memory() != self._kills_before:
-            cause = "out of memory: ask for more with --mem"
-        elif code < 0:
+            stack = self._stack(self._last_seen, "Stack as its memory last grew")
+            return {"cause": "out of memory: ask for more with --mem", "traceback": stack}
+        cause = f"the process exited with status {code} before its work was done"
+        if code < 0:
             cause = f"killed by signal {-code} ({signal.strsignal(-code)})"
-        return {"cause": cause, "traceback": self._stack()}
+        return {"cause": cause, "traceback": self._stack(self._at_fault, "Stack at the fault")}
 
-    def _stack(self) -> str:
-        at_fault, last_seen = (os.pread(file, 1 << 16, 0) for file in (self._at_fault, self._last_seen))
-        frames = _FRAME.findall(os.fsdecode(at_fault or last_seen.partition(b"\0")[0]))
+    def _stack(self, file: int, title: str) -> str:
+        main_thread = os.fsdecode(os.pread(file, 1 << 20, 0)).rpartition("(most recent call first)")[2]
+        frames = _FRAME.findall(main_thread)
         if self._folder.cells.exists():
             cells.install(self._folder.cells)
         summaries = [
-            traceback.FrameSummary(file, int(line), name, line=linecache.getline(file, int(line)))
-            for file, line, name in reversed(frames)
+            traceback.FrameSummary(source, int(line), name, line=linecache.getline(source, int(line)))
+            for source, line, name in reversed(frames)
         ]
-        title = "Stack at the fault" if at_fault else "Stack a moment before"
         return f"{title} (most recent call last):\n{format_frames(summaries)}" if frames else ""
 
 

@@ -7,7 +7,7 @@ import inspect
 import sys
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -25,6 +25,7 @@ class _Built:
     limits: dict[str, Any]
 
 
+_listeners: list[Callable[[types.ModuleType], None]] = []
 _built: "weakref.WeakKeyDictionary[Any, _Built]" = weakref.WeakKeyDictionary()
 
 
@@ -83,21 +84,29 @@ class _TrainerFinder:
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_record(module: types.ModuleType) -> None:
+            def execute_and_tell(module: types.ModuleType) -> None:
                 execute(module)
-                _record_arguments(module)
+                for listener in _listeners:
+                    listener(module)
 
-            spec.loader.exec_module = execute_and_record  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
         return spec
 
 
-def watch_trainers() -> None:
-    """Record the arguments of every Trainer built from now on, whether or not Lightning is imported yet."""
-    if not any(isinstance(finder, _TrainerFinder) for finder in sys.meta_path):
+def with_each_trainer_module(listener: Callable[[types.ModuleType], None]) -> None:
+    """Now for a Lightning that is imported, and otherwise as soon as it is."""
+    if not _listeners:
         sys.meta_path.insert(0, _TrainerFinder())
-        for name in _TRAINER_MODULES:
-            if name in sys.modules:
-                _record_arguments(sys.modules[name])
+    _listeners.append(listener)
+    for name in _TRAINER_MODULES:
+        if name in sys.modules:
+            listener(sys.modules[name])
+
+
+def watch_trainers() -> None:
+    """Record the arguments of every Trainer built from now on."""
+    if _record_arguments not in _listeners:
+        with_each_trainer_module(_record_arguments)
 
 
 def arguments_of(trainer: Any) -> dict[str, Any]:

@@ -66,7 +66,8 @@ def refusal(history: History, state: str, action: str) -> str | None:
         "cancel": LIVE | {"paused"},
     }
     if state not in applies_to.get(action, LIVE):
-        return f"the run is {state}"
+        way_on = "; to train further, fit again with ckpt_path=run.checkpoints[-1]"
+        return f"the run is {state}" + way_on * ((action, state, history.spec.kind) == ("resume", "completed", "fit"))
     if state == "running" and action not in ("signal", "cancel") and not history.can_save:
         return CANNOT_SAVE
     return None

@@ -20,6 +20,9 @@ class Trial:
     traceback: str = ""
     series: dict[str, Series] = field(default_factory=dict)
 
+    def shown_state(self, sweep_is_running: bool) -> str:
+        return "interrupted" if self.state == "running" and not sweep_is_running else self.state
+
     def latest(self, metric: str) -> float | None:
         series = self.series.get(metric)
         return series.values[-1] if series and series.values else None
@@ -49,7 +52,7 @@ class Trials:
                 series.put(trial.iteration, value)
 
     def ranked(self) -> list[Trial]:
-        """Best first, by the last value of the metric, as Ray ranks them. Failed trials and NaN are left out."""
+        """Best first, by the last value of the metric. Failed trials and NaN are left out."""
         scored = [
             (score, trial)
             for trial in self.each.values()

@@ -32,7 +32,7 @@ def table(trials: Trials, is_running: bool) -> Table:
     """The best trial, then those that are running, then the rest from better to worse."""
 
     def state(trial: Trial) -> str:
-        return "interrupted" if trial.state == "running" and not is_running else trial.state
+        return trial.shown_state(is_running)
 
     ranked, everyone = trials.ranked(), list(trials.each.values())
     in_order = [*ranked[:1], *(trial for trial in everyone if trial.state == "running"), *ranked, *everyone]

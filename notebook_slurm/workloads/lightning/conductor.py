@@ -52,19 +52,28 @@ class Conductor:
         self._validation_seconds = math.inf
         self._on_next_batch: list[Callable[[str], None]] = []
         if line.resumes_from:
-            self._trainer.num_sanity_val_steps = 0
+            internals.drop_learning_rate_finders()  # the rate that it found is in the checkpoint
             internals.on_checkpoint_read(self._read)
-        internals.after_train_start(self._start)
-        internals.around_batch(self._batch)
-        internals.around_validation(self._validation)
-        internals.before_validation_batch(self._validation_batch)
+        internals.before_fit_start(self._set_up)
+        internals.before_training(self._enter_loops)
 
     @property
     def _is_sharded(self) -> bool:
         return not self._internals.saves_one_plain_file()
 
-    def _start(self) -> None:
+    def _set_up(self) -> None:
         self._snapshots = Snapshots(self._internals, self._position, self._is_sharded)
+
+    def _enter_loops(self) -> None:
+        if self._to_resume:
+            self._internals.skip_sanity_check()
+        self._internals.after_train_start(self._start)
+        self._internals.around_batch(self._batch)
+        self._internals.around_validation(self._validation)
+        self._internals.before_validation_batch(self._validation_batch)
+
+    def _start(self) -> None:
+        self._snapshots.begin_training()
         self._line.announce_loop()
 
     def _batch(self, train: Callable[[], None]) -> None:
@@ -143,9 +152,10 @@ class Conductor:
         if order := self._line.save_order():
             self._save(order, before.state, before.entries)
 
-    def save_result(self) -> str:
+    def save_result(self, for_later_code: bool = False) -> str:
         """Returns the checkpoint's name."""
-        self._writer.write({"waits": False, "cause": "result"}, None, {}, keep=True, resumable=False)
+        state = verify.freeze(self._snapshots.capture_end()) if for_later_code else None
+        self._writer.write({"waits": False, "cause": "result"}, state, {}, keep=True, resumable=False)
         return self._writer.last_name
 
     def close_loggers(self) -> None:

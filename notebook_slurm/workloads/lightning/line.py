@@ -12,6 +12,7 @@ class Line(Protocol):
     world_size: int
     attempt_number: int
     checkpoint_folder: Path
+    is_resumed: bool  # an earlier attempt has saved, in this fit or a later one
     resumes_from: Path | None
 
     def announce_loop(self) -> None: ...

@@ -2,7 +2,8 @@
 
 import csv
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,11 @@ from notebook_slurm.private import lightning as private
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.store.folder import whole_file
 from notebook_slurm.workloads.lightning.line import Line
+
+
+def _rows(logger: Any) -> Iterator[list[str]]:
+    with suppress(FileNotFoundError), open(logger.experiment.metrics_file_path, newline="") as file:
+        yield from csv.reader(file)
 
 
 class Loggers:
@@ -24,12 +30,16 @@ class Loggers:
         )
         self._csv_rows = [0] * len(self._csv)
         versioned = [*self._csv, *self._tensorboard, *self._wandb]
+        earlier_versions = line.recall("logger_versions") or []
         # Left to itself each would open a new version, and ModelCheckpoint would forget its best with the folder.
-        for logger, version in zip(versioned, line.recall("logger_versions") or [], strict=False):
+        for logger, version in zip(versioned, earlier_versions, strict=False):
             private.set_logger_version(logger, version)
         for index, logger in enumerate(self._csv):
-            if line.resumes_from:
+            if line.is_resumed:
                 private.open_csv_keeping_rows(logger, family)
+            else:  # it may hold an earlier fit's rows
+                logger.save()
+                self._csv_rows[index] = max(sum(1 for _ in _rows(logger)) - 1, 0)
             private.wrap(logger.experiment, "log_metrics", self._counter(index))
         for logger in self._wandb:
             _ = logger.experiment  # starting its run gives it its id
@@ -59,12 +69,8 @@ class Loggers:
             logger.experiment.metrics.clear()
             path = Path(logger.experiment.metrics_file_path)
             if path.exists():
-                with (
-                    path.open(newline="") as old,
-                    whole_file(path) as part,
-                    part.open("w", newline="") as new,
-                ):
-                    csv.writer(new).writerows(islice(csv.reader(old), 1 + self._csv_rows[index]))
+                with whole_file(path) as part, part.open("w", newline="") as new:
+                    csv.writer(new).writerows(islice(_rows(logger), 1 + self._csv_rows[index]))
         for logger in self._tensorboard:
             logger.experiment.close()
             logger.experiment.purge_step = next_step  # takes effect as the next event opens a new file

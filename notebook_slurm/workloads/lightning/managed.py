@@ -9,10 +9,14 @@ from notebook_slurm.private.lightning import Internals
 from notebook_slurm.workloads.lightning.conductor import Conductor
 from notebook_slurm.workloads.lightning.line import Line
 from notebook_slurm.workloads.lightning.loggers import Loggers
+from notebook_slurm.workloads.lightning.position import DataPosition
 from notebook_slurm.workloads.lightning.reporting import Reporter
+from notebook_slurm.workloads.lightning.snapshot import Snapshots
+from notebook_slurm.workloads.lightning.writer import rank_states
+from notebook_slurm.workloads.state import verify
 
 
-def fit(line: Line, internals: Internals, reporter: Reporter | None, *args: Any, **kwargs: Any) -> Conductor:
+def _fit(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
     """The arguments are `Trainer.fit`'s. The line's own checkpoint, if it has one, wins over `ckpt_path`."""
     trainer = internals.trainer
     arguments = inspect.signature(trainer.fit).bind(*args, **kwargs).arguments
@@ -24,6 +28,27 @@ def fit(line: Line, internals: Internals, reporter: Reporter | None, *args: Any,
     if line.resumes_from:
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
         warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+    try:
+        trainer.fit(**arguments)
+    finally:
+        internals.release()
+
+
+def fit(line: Line, internals: Internals, reporter: Reporter | None, *args: Any, **kwargs: Any) -> Conductor:
     conductor = Conductor(line, internals, Loggers(line, internals), reporter)
-    trainer.fit(**arguments)
+    _fit(line, internals, *args, **kwargs)
     return conductor
+
+
+def load_ended(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
+    """Leave the model and the Trainer as a fit that has ended left them."""
+    states: list[bytes] = []
+    snapshots: list[Snapshots] = []
+    position = DataPosition(internals, is_resuming=True)
+    Loggers(line, internals)
+    internals.drop_learning_rate_finders()
+    internals.on_checkpoint_read(lambda checkpoint: states.extend(rank_states(checkpoint)))
+    internals.before_fit_start(lambda: snapshots.append(Snapshots(internals, position, is_sharded=False)))
+    device = internals.trainer.strategy.root_device
+    internals.instead_of_training(lambda: snapshots[0].restore_end(verify.thaw(states[0], device)))
+    _fit(line, internals, *args, **kwargs)

@@ -35,6 +35,7 @@ def _way_back(loaders: list[Any]) -> str:
 class DataPosition:
     def __init__(self, internals: Internals, is_resuming: bool) -> None:
         self._internals = internals
+        self._loaders: list[Any] = []
         self._followed: list[FollowedLoader] = []
         self._built_with: States = {}
         self._workers_born_with: States = {}

@@ -1,11 +1,14 @@
 """One rank's state beyond Lightning's checkpoint, gathered from the parts that each know one kind."""
 
+import itertools
 import sys
+from argparse import Namespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.workloads.lightning.position import DataPosition
@@ -17,29 +20,45 @@ from notebook_slurm.workloads.state.tensors import ModuleTensors
 
 
 class Snapshots:
+    """Built when the model is set up, before `on_fit_start`."""
+
     def __init__(self, internals: Internals, position: DataPosition, is_sharded: bool) -> None:
-        self._internals, self._position = internals, position
+        self._internals, self._position, self._is_sharded = internals, position, is_sharded
         self._trainer = trainer = internals.trainer
         self._device: torch.device = trainer.strategy.root_device
         model = trainer.lightning_module
-        modules = dict(model.named_modules(prefix=type(model).__name__))
-        callbacks = {f"{type(each).__name__}{index}": each for index, each in enumerate(trainer.callbacks)}
-        self._roots = {**modules, **callbacks, "datamodule": trainer.datamodule}
-        namespaces = {
-            path: vars(value)
-            for path, value in reachable.walk(self._roots | reachable.notebook_globals()).items()
-            if hasattr(value, "__dict__")
-            and not isinstance(value, Dataset | DataLoader)
-            and (reachable.is_users(value) or (path in modules and not is_sharded))
-        }
-        namespaces[""] = vars(sys.modules["__main__"])
+        self._modules = dict(model.named_modules(prefix=type(model).__name__))
+        self._roots: dict[str, object] = {**self._modules, "datamodule": trainer.datamodule}
+        for callback in trainer.callbacks:
+            names = (type(callback).__name__ + "'" * count for count in itertools.count())
+            self._roots[next(name for name in names if name not in self._roots)] = callback
+        self._attributes = Attributes(self._namespaces, internals.attribute_names_of_its_own(), model, self._device)
         self.parallel = DataParallel(trainer.model) if isinstance(trainer.model, DistributedDataParallel) else None
         # In the order of restoring: regrouping DDP's buckets clears the gradients.
         self._parts: dict[str, Any] = {
             "parallel": self.parallel,
-            "attributes": Attributes(namespaces, internals.attribute_names_of_its_own() | {"trainer"}),
             "tensors": None if is_sharded else ModuleTensors(model, not model.automatic_optimization),
         }
+
+    def begin_training(self) -> None:
+        self._attributes.begin_training()
+
+    def _namespaces(self) -> dict[str, dict[str, Any]]:
+        """Where the user's state may lie. A Dataset's is left to the position: it may be a cache of any size."""
+        found = reachable.walk(self._roots | self._position.roots | reachable.notebook_globals(), but_not_into=Dataset)
+        holders = (SimpleNamespace, Namespace, Sampler)
+        namespaces = {
+            path: vars(value)
+            for path, value in found.items()
+            if hasattr(value, "__dict__") and not isinstance(value, Dataset | DataLoader)
+            if reachable.is_users(value)
+            or isinstance(value, holders)
+            or (path in self._modules and not self._is_sharded)
+        }
+        for path, value in self._roots.items():
+            if isinstance(hyperparameters := getattr(value, "hparams", None), dict):
+                namespaces[f"{path}.hparams"] = hyperparameters
+        return namespaces | {"": vars(sys.modules["__main__"])}
 
     def generators(self) -> Generators:
         validation = {"validation": self._internals.validation_loaders}
@@ -51,6 +70,7 @@ class Snapshots:
             "loops": self._internals.capture_loops(),
             "data": self._position.capture(),
             "logged": self._internals.capture_logged(),
+            "attributes": self._attributes.capture(),
             "parts": {name: part.capture() for name, part in self._parts.items() if part},
             "random": self.generators().capture(),
         }
@@ -60,6 +80,7 @@ class Snapshots:
         world_size = self._trainer.world_size
         differing = verify.differences(saved["conditions"], verify.conditions(world_size, self._device))
         self._internals.restore_loops(saved["loops"])
+        differing += self._attributes.restore(saved["attributes"], is_resized=saved_world_size != world_size)
         for name, part in self._parts.items():
             if part and name in saved["parts"]:
                 differing += part.restore(saved["parts"][name])
@@ -74,4 +95,19 @@ class Snapshots:
     def restore_data(self, saved: dict[str, Any]) -> None:
         """Again, after a look at the next batch."""
         self._position.restore(saved["data"])
+        self.generators().restore(saved["random"])
+
+    def capture_end(self) -> dict[str, Any]:
+        """What a fit that has ended leaves to the code after it."""
+        return {
+            "attributes": self._attributes.capture(),
+            "random": self.generators().capture(),
+            "metrics": dict(self._trainer.callback_metrics),
+        }
+
+    def restore_end(self, saved: dict[str, Any]) -> None:
+        self._internals.set_up_loaders()
+        self.begin_training()
+        self._attributes.restore(saved["attributes"], is_resized=False)
+        self._trainer.callback_metrics.update(saved["metrics"])
         self.generators().restore(saved["random"])

@@ -1,56 +1,17 @@
-"""Plain attributes that training changes: counters, flags, lists of outputs, torchmetrics' running sums."""
+"""Attributes and globals that a fit changes: counters, lists of outputs, running sums, a copy of the weights."""
 
-import enum
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Mapping
-from itertools import islice
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import numpy as np
 import torch
+from torch import nn
 
-from notebook_slurm.private import torch as torch_private
+from notebook_slurm.workloads.state import verify
+from notebook_slurm.workloads.state.signatures import signature, size_if_plain
 
-_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, enum.Enum)
-_MAPPINGS = (dict, OrderedDict, defaultdict, Counter)
-_SEQUENCES = (list, set, frozenset, deque)
-_LOOKED_AT = 256  # elements of a container or an array, to tell whether it changed
-
-
-def _is_plain(value: object, depth: int = 0) -> bool:
-    if isinstance(value, _SCALARS) or type(value) is torch.Tensor:
-        return True
-    if isinstance(value, np.ndarray):
-        return not value.dtype.hasobject
-    if depth > 8:
-        return False
-    if isinstance(value, defaultdict) and not isinstance(value.default_factory, type | None):
-        return False
-    if type(value) in _MAPPINGS and isinstance(value, dict):
-        return all(_is_plain(item, depth + 1) for item in value.items())
-    if (type(value) in _SEQUENCES or isinstance(value, tuple)) and isinstance(value, Collection):
-        return all(_is_plain(item, depth + 1) for item in value)
-    return False
-
-
-def _signature(value: object, depth: int = 0) -> object:
-    """Cheap, and different once the value has been replaced or written to."""
-    if isinstance(value, _SCALARS):
-        return repr(value) if isinstance(value, float | np.generic) else value  # NaN differs from itself
-    if isinstance(value, torch.Tensor):
-        return id(value), torch_private.times_written(value) if type(value) is torch.Tensor else 0
-    if isinstance(value, np.ndarray):
-        return id(value), value.flat[:: value.size // (_LOOKED_AT * 64) + 1].tobytes()
-    if isinstance(value, (*_MAPPINGS, *_SEQUENCES, tuple)) and depth < 3:
-        items = value.items() if isinstance(value, dict) else value
-        looked_at = islice(items, 0, None, len(value) // _LOOKED_AT + 1)
-        return len(value), [_signature(item, depth + 1) for item in looked_at]
-    return id(value)
-
-
-def assign(namespace: dict[str, Any], name: str, value: Any) -> None:
-    if not refill(namespace.get(name), value):
-        namespace[name] = value
+Namespaces = Mapping[str, dict[str, Any]]
+_SPARE_BYTES = 64 << 20
 
 
 def refill(container: Any, value: Any) -> bool:
@@ -62,41 +23,86 @@ def refill(container: Any, value: Any) -> bool:
     return True
 
 
-class Attributes:
-    """Built after the start-up hooks, which run again on resume; whatever changes later is training's doing."""
+def _assign(namespace: dict[str, Any], name: str, value: Any) -> None:
+    present = namespace.get(name)
+    is_alike = isinstance(present, torch.Tensor) and isinstance(value, torch.Tensor)
+    if is_alike and isinstance(present, nn.Parameter) and present.shape == value.shape:
+        present.detach().copy_(value)  # an optimizer may hold it
+    elif not refill(present, value):
+        namespace[name] = value
 
-    def __init__(self, namespaces: Mapping[str, dict[str, Any]], ignored: Collection[str]) -> None:
-        self._namespaces = namespaces
-        self._ignored = ignored
-        # The values are held so that their ids are not reused.
-        self._first = {
-            path: {name: (value, _signature(value)) for name, value in self._items(namespace)}
-            for path, namespace in namespaces.items()
+
+class Attributes:
+    """Built before the hooks that start a fit. They run again on resume, but then see other weights, so what
+    they set is saved too, unless it is as large as a data set or describes the process that they ran in."""
+
+    def __init__(
+        self, find: Callable[[], Namespaces], ignored: Collection[str], model: nn.Module, device: torch.device
+    ) -> None:
+        self._find, self._ignored, self._device = find, ignored, device
+        self._owned = {id(part) for part in (*model.modules(), *model.parameters(), *model.buffers())}
+        self._largest = _SPARE_BYTES + 4 * sum(each.numel() * each.element_size() for each in model.parameters())
+        self._held: list[object] = []  # so that ids are not reused
+        self._namespaces = find()
+        self._before_hooks = self._after_hooks = self._signatures(hold=True)
+
+    def begin_training(self) -> None:
+        self._namespaces = self._find()
+        self._after_hooks = self._signatures(hold=True)
+
+    def _signatures(self, hold: bool = False) -> dict[tuple[str, str], object]:
+        values = {
+            (path, name): value
+            for path, namespace in self._namespaces.items()
+            for name, value in namespace.items()
+            if name not in self._ignored and not str(name).startswith("__")
+        }
+        self._held += values.values() if hold else []
+        return {key: signature(value, self._owned) for key, value in values.items()}
+
+    def _describe(self, key: tuple[str, str], by_hooks: bool) -> tuple[str, Any] | None:
+        value = self._namespaces[key[0]][key[1]]
+        if (size := size_if_plain(value, self._owned)) is None:
+            is_machinery = (
+                by_hooks or id(value) in self._owned or (callable(value) and not isinstance(value, nn.Module))
+            )
+            return None if is_machinery else ("unsaved", None)
+        if by_hooks and isinstance(value, str | torch.device):
+            return None
+        if by_hooks and size > self._largest:
+            return "digest", verify.digest(value)
+        if isinstance(value, nn.Module) and any(value is each for each in self._held):
+            return "weights", verify.freeze(value.state_dict())
+        try:
+            return "count" if by_hooks and isinstance(value, int) else "value", verify.freeze(value)
+        except Exception:
+            return "unsaved", None
+
+    def capture(self) -> dict[tuple[str, str], tuple[str, Any]]:
+        saved = {}
+        for key, now in self._signatures().items():
+            by_hooks = key in self._after_hooks and now == self._after_hooks[key]
+            is_unchanged = by_hooks and key in self._before_hooks and now == self._before_hooks[key]
+            if not is_unchanged and (described := self._describe(key, by_hooks)):
+                saved[key] = described
+        # A flag such as `is_open` must not come back without the thing that it stands for.
+        lacking = {path for (path, _), (how, _) in saved.items() if how == "unsaved"}
+        return {
+            (path, name): described
+            for (path, name), described in saved.items()
+            if path not in lacking or name == "training" or self._namespaces[path][name] is not True
         }
 
-    def _items(self, namespace: dict[str, Any]) -> list[tuple[str, Any]]:
-        return [item for item in namespace.items() if item[0] not in self._ignored and item[0][:2] != "__"]
-
-    def capture(self) -> dict[str, Any]:
-        changed, unsaved = {}, []
-        for path, namespace in self._namespaces.items():
-            first = self._first[path]
-            differing = {
-                name: value
-                for name, value in self._items(namespace)
-                if name not in first or first[name][1] != _signature(value)
-            }
-            plain = {name: value for name, value in differing.items() if _is_plain(value)}
-            if others := [name for name in differing if name not in plain and not callable(differing[name])]:
-                unsaved += [f"{path}.{name}".lstrip(".") for name in others]
-                # A flag such as `is_open` must not come back without the thing that it stands for.
-                plain = {name: value for name, value in plain.items() if value is not True or name == "training"}
-            if plain:
-                changed[path] = plain
-        return {"changed": changed, "unsaved": unsaved}
-
-    def restore(self, saved: dict[str, Any]) -> list[str]:
-        for path in saved["changed"].keys() & self._namespaces.keys():
-            for name, value in saved["changed"][path].items():
-                assign(self._namespaces[path], name, value)
-        return [f"{path} changed in training and cannot be saved" for path in saved["unsaved"]]
+    def restore(self, saved: dict[tuple[str, str], tuple[str, Any]], is_resized: bool) -> list[str]:
+        differing = []
+        for (path, name), (how, content) in saved.items():
+            label, namespace = f"{path}.{name}".lstrip(".:"), self._namespaces.get(path)
+            if how == "unsaved":
+                differing.append(f"{label} changed in training and cannot be saved")
+            elif namespace is None or (how == "digest" and verify.digest(namespace.get(name)) != content):
+                differing.append(f"{label} is not as it was")
+            elif how == "weights":
+                namespace[name].load_state_dict(verify.thaw(content, self._device))
+            elif how == "value" or (how == "count" and not is_resized):
+                _assign(namespace, name, verify.thaw(content, self._device))
+        return differing

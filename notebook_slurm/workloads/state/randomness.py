@@ -66,8 +66,7 @@ class Generators:
             if name != "__main__" and reachable.is_users_module(name)
             for attribute, value in vars(module).items()
         }
-        in_cells = {f":{name}": value for name, value in reachable.notebook_globals().items()}
-        for path, value in (reachable.walk({**roots, **in_cells}) | in_modules).items():
+        for path, value in (reachable.walk({**roots, **reachable.notebook_globals()}) | in_modules).items():
             if access := _access(value):
                 self._access[path] = access
 

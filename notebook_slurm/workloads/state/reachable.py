@@ -15,7 +15,8 @@ _MACHINERY = ("_trainer", "trainer", "_iterator", "_parameters", "_buffers")
 
 
 def notebook_globals() -> dict[str, object]:
-    return {name: value for name, value in vars(sys.modules["__main__"]).items() if not name.startswith("__")}
+    """Marked, so that a class is not mistaken for the model that is named after it."""
+    return {f":{name}": value for name, value in vars(sys.modules["__main__"]).items() if not name.startswith("__")}
 
 
 is_users_module = functools.cache(snapshot.is_users_module)
@@ -36,7 +37,7 @@ def _children(value: object) -> Iterator[tuple[object, object]]:
         yield from ((name, child) for name, child in attributes.items() if name not in _MACHINERY)
 
 
-def walk(roots: Mapping[str, object]) -> dict[str, object]:
+def walk(roots: Mapping[str, object], but_not_into: type | tuple[()] = ()) -> dict[str, object]:
     found: dict[str, object] = {}
     seen: set[int] = set()
     waiting = deque((path, value, 0) for path, value in roots.items())
@@ -46,6 +47,6 @@ def walk(roots: Mapping[str, object]) -> dict[str, object]:
             continue
         seen.add(id(value))
         found[path] = value
-        if depth < _DEEPEST:
+        if depth < _DEEPEST and not isinstance(value, but_not_into):
             waiting.extend((f"{path}.{name}", child, depth + 1) for name, child in _children(value))
     return found

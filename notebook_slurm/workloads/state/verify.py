@@ -42,6 +42,8 @@ def _contents(value: Any, depth: int = 0) -> Iterator[bytes]:
         yield value.tobytes()
     elif isinstance(value, str | bytes | int | float):
         yield repr(value).encode()
+    elif isinstance(value, torch.nn.Module):
+        yield from _contents(value.state_dict(), depth)
     elif depth < 6:
         items = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
         for item in items.values() if isinstance(items, Mapping) else items:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import shutil
 import time
 from dataclasses import replace
 from typing import Any
@@ -84,8 +83,6 @@ class Driver:
         except _Stopped:
             return
         self._recorder.record(analysis.trials)
-        for leftover in link.folder.experiment.glob("*/interrupted"):
-            shutil.rmtree(leftover, ignore_errors=True)
         recorded.refresh()
         self._conclude(recorded)
 
@@ -98,6 +95,7 @@ class Driver:
 
     def _begin(self, controller: private.Controller) -> None:
         self._controller = controller
+        controller.spare_the_searcher_other_results(self._work["metric"])
         self._link.take_signals()  # back from Ray and Tune
         if self._is_resuming and not controller.was_resumed:
             raise Failure("Tune could not restore the sweep; the log says why", "")
@@ -129,12 +127,20 @@ class Driver:
             replace(self._slots, trial_cpus=bundle.get("CPU", 0), trial_gpus=bundle.get("GPU", 0)).require_fit()
         if not trials:
             return
+        self._require_the_metric()
         verdict = self._saving.advance(controller)
         if verdict != "continue":
             raise _Stopped if verdict == "stop" else Interrupted
         if self._unsaved_ends and (began := time.monotonic()) >= self._next_snapshot:
             self._saving.write(controller, {"waits": False, "cause": "trial ended"})
             self._unsaved_ends, self._next_snapshot = False, began + (time.monotonic() - began) / _SNAPSHOT_SHARE
+
+    def _require_the_metric(self) -> None:
+        """A misspelt one would leave the scheduler and searcher blind for the whole sweep."""
+        metric, reported = self._work["metric"], self._recorder.reported
+        if metric and metric not in reported and self._recorder.has_completed_one:
+            names = ", ".join(sorted(reported)) or "nothing"
+            raise Failure(f"a trial completed, and none has reported {metric}; they report {names}", "")
 
     def _stop_trial(self, request: dict[str, Any]) -> None:
         for trial in self._controller.trials:

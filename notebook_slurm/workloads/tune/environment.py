@@ -53,6 +53,7 @@ def prepare(link: Link) -> None:
         RAY_memory_monitor_refresh_ms="0",  # it would kill trials for what other jobs on the node use
         RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",  # an actor that waits for a cloud's notices
         TUNE_DISABLE_SIGINT_HANDLER="1",
+        TUNE_DISABLE_STRICT_METRIC_CHECKING="1",  # one result without it would end the whole sweep
         TUNE_PRINT_ALL_TRIAL_ERRORS="0",
         PYTHONPATH=os.pathsep.join(filter(None, [*filter(snapshot.is_local, sys.path), os.environ.get("PYTHONPATH")])),
     )

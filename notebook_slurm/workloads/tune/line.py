@@ -1,69 +1,95 @@
-"""A trial's connection to the sweep's driver, through which its Lightning fit is saved and resumed."""
+"""A trial's connection to the sweep's driver, through which its Lightning fits are saved and resumed.
+
+A resumed trial runs its function from the top. A fit that had ended is loaded instead of run, the one that was
+interrupted goes on, and whatever the function reports before that point has been reported already.
+"""
 
 import queue
 import socket
-import sys
 import threading
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from notebook_slurm.runtime.agreement import Order
 from notebook_slurm.runtime.wire import Wire
-from notebook_slurm.shipping.recipe import FAMILIES, family_of
+from notebook_slurm.shipping import recipe
 from notebook_slurm.store.folder import whole_file
 
-KEPT = 2
+FOLDER = "interrupted"
 
 
 class TrialLine:
     rank, world_size = 0, 1
 
-    def __init__(self, driver: tuple[str, int, str], context: dict[str, Any], iteration: int) -> None:
+    def __init__(self, driver: tuple[str, int, str], context: dict[str, Any], iteration: int, checkpoint: str | None):
         self.trial_id = context["trial_id"]
-        self.checkpoint_folder = Path(context["trial_dir"], "interrupted")
+        self.checkpoint_folder = Path(context["trial_dir"], FOLDER)
         self._wire = Wire(socket.create_connection(driver[:2]))
         self._wire.send("hello", token=driver[2], role="worker", rank=self.trial_id)
         messages = iter(self._wire)
         welcome = next(messages)
         self.ordinal: int = welcome["ordinal"]
         self.attempt_number: int = welcome["attempt"]
-        self._saved = welcome["saved"] or {}
-        self.resumes_from = Path(self._saved["path"]) if self._saved else None
-        self.iteration: int = self._saved.get("iteration", iteration)  # how many results it has reported
-        self._memos: dict[str, Any] = self._saved.get("memos", {})
+        saved = welcome["saved"] or {}
+        self._fits: list[dict[str, Any]] = saved.get("fits", [])  # how each was last saved
+        self._fits_to_pass = len(self._fits)
+        self.is_resumed = bool(self._fits)
+        self._index = -1
+        self._memos: dict[str, Any] = saved.get("memos", {})
+        self.iteration: int = saved.get("iteration", iteration)  # how many results it has reported
+        self.score: dict[str, float] = saved.get("score", {})  # the sweep's metric, as last reported
+        # What `tune.get_checkpoint()` gave the first time, so that the function takes the same way again.
+        self.started_from: str | None = saved.get("started_from", checkpoint)
+        self.resumes_from: Path | None = None
         self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
 
         def listen() -> None:
-            for message in messages:
-                self._orders.put(message)
+            for order in messages:
+                self._orders.put(order)
 
         threading.Thread(target=listen, daemon=True).start()
 
-    def manage_first_fit(self) -> None:
-        """A later one cannot be resumed without doing the first again, so it is left to Lightning."""
-        originals = {name: sys.modules[name].Trainer.fit for name in FAMILIES if name in sys.modules}
+    @property
+    def is_catching_up(self) -> bool:
+        return self._index + 1 < self._fits_to_pass
 
-        def fit(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-            for name, original in originals.items():
-                sys.modules[name].Trainer.fit = original
-            self._fit(trainer, model, *args, **kwargs)
+    def manage_fits(self) -> None:
+        def take_over(module: types.ModuleType) -> None:
+            original = module.Trainer.fit
 
-        for name in originals:
-            sys.modules[name].Trainer.fit = fit
+            def fit(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+                trainer.fit = types.MethodType(original, trainer)
+                try:
+                    self._fit(trainer, module.__name__.removesuffix(".trainer.trainer"), model, *args, **kwargs)
+                finally:
+                    del trainer.fit
 
-    def _fit(self, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+            module.Trainer.fit = fit
+
+        recipe.with_each_trainer_module(take_over)
+
+    def _fit(self, trainer: Any, family: str, model: Any, *args: Any, **kwargs: Any) -> None:
         from notebook_slurm.private.lightning import Internals
         from notebook_slurm.workloads.lightning import managed
+        from notebook_slurm.workloads.lightning.loggers import Loggers
 
         self._wire.send("model", module=type(model).__module__, name=type(model).__name__)
-        if trainer.world_size > 1 or not (family := family_of(trainer, "Trainer")):
+        internals = Internals(trainer, family)
+        if trainer.world_size > 1 or internals.is_only_a_search():
+            Loggers(self, internals)  # it opens the versions that later fits write to
             trainer.fit(model, *args, **kwargs)
             return
+        self._index += 1
+        saved = self._fits[self._index] if self._index < self._fits_to_pass else {}
+        self.resumes_from, self.is_resumed = Path(saved["path"]) if saved else None, bool(saved)
+        if saved.get("has_ended"):
+            managed.load_ended(self, internals, model, *args, **kwargs)
+            return
         try:
-            conductor = managed.fit(self, Internals(trainer, family.__name__), None, model, *args, **kwargs)
-            if conductor.verdict == "exit":
-                conductor.close_loggers()
+            conductor = managed.fit(self, internals, None, model, *args, **kwargs)
+            conductor.close_loggers() if conductor.verdict == "exit" else conductor.save_result(for_later_code=True)
         finally:
             self._wire.send("looping", looping=False)
         if conductor.verdict == "exit":
@@ -76,30 +102,37 @@ class TrialLine:
         self._wire.send("note", text=f"trial {self.trial_id}: {text}")
 
     def recall(self, key: str) -> Any:
-        return self._memos.get(key)
+        return self._memos.get(f"{self._index} {key}")
 
     def remember(self, key: str, value: object) -> None:
-        self._memos[key] = value
+        self._memos[f"{self._index} {key}"] = value
 
     def expected_batch(self) -> str | None:
-        return self._saved.get("next_batch")
+        return self._fits[self._index].get("next_batch")
 
     def record_next_batch(self, checkpoint: str, digest: str) -> None:
-        self._wire.send("next_batch", name=checkpoint, digest=digest)
+        if self._fits[self._index :] and self._fits[self._index]["path"].endswith(checkpoint):
+            self._fits[self._index]["next_batch"] = digest
+            self._wire.send("next_batch", fits=self._fits)
 
     def save_order(self) -> Order | None:
         return None if self._orders.empty() else self._orders.get()
 
     def save(self, order: Order, path: Path, write: Callable[[Path], object] | None, **about: Any) -> str:
-        saved, error = {"path": str(path), "iteration": self.iteration, "memos": self._memos}, None
+        path, error = path.with_name(f"fit{self._index}-{path.name}"), None
         try:
             path.parent.mkdir(exist_ok=True)
-            if write is not None:
-                with whole_file(path) as part:
+            with whole_file(path) as part:
+                if write is not None:
                     write(part)
-            for old in sorted(path.parent.glob("*.ckpt"), key=lambda each: each.stat().st_mtime)[:-KEPT]:
-                old.unlink()
+            # The one before stays, since the sweep's last checkpoint may name it.
+            kept = {str(path), *(each["path"] for each in self._fits)}
+            for old in path.parent.glob("*.ckpt"):
+                if str(old) not in kept:
+                    old.unlink()
+            self._fits[self._index :] = [{"path": str(path), "has_ended": order.get("cause") == "result"}]
         except (OSError, RuntimeError) as failure:
             error = str(failure)
-        self._wire.send("saved", saved=saved, error=error)
+        saved = {"fits": self._fits, "iteration": self.iteration, "memos": self._memos, "score": self.score}
+        self._wire.send("saved", saved=saved | {"started_from": self.started_from}, error=error)
         return "exit" if order["waits"] and not error else "continue"

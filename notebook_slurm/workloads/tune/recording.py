@@ -39,11 +39,14 @@ class Recorder(tune.Callback):
     def __init__(self, link: Link, saving: Saving, definitions: list[Definition]) -> None:
         self._link, self._saving, self._definitions = link, saving, definitions
         self._states: dict[str, str] = {}
+        self.reported: set[str] = set()
+        self.has_completed_one = False
         self._started: set[str] = set()
         self._unwritten: list[lines.Record] = []
 
     def begin(self, trials: list[Any], metric: str | None, mode: str | None) -> None:
         self._unwritten.append({"known": [trial.trial_id for trial in trials], "metric": metric, "mode": mode})
+        self.reported.update(name for trial in trials for name in flatten_dict(trial.last_result))
         self._states = {trial.trial_id: trial.status for trial in trials if trial.is_finished()}
 
     def _add(self, trial: Any, **fields: Any) -> None:
@@ -61,6 +64,7 @@ class Recorder(tune.Callback):
         own = flatten_dict({name: value for name, value in result.items() if name not in (*_RAYS_OWN, "config")})
         values = {name: float(value) for name, value in own.items() if isinstance(value, Real)}
         self._add(trial, iteration=result["training_iteration"], host=result.get("hostname", ""), values=values)
+        self.reported.update(values)
         if "checkpoint_path" in result:  # Ray Train keeps its own
             self._add(trial, checkpoint=result["checkpoint_path"])
         if result.get("done"):
@@ -79,6 +83,7 @@ class Recorder(tune.Callback):
             state = _STATES[trial.status]
             if state == "completed" and trial.trial_id in self._saving.stopped_early:
                 state = "stopped"
+            self.has_completed_one |= state == "completed"
             with suppress(OSError):
                 (folder := self._link.folder.experiment / trial.trial_id).mkdir(parents=True, exist_ok=True)
                 results.dump(trial.config, folder / "config.pkl", self._definitions)

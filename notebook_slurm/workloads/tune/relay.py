@@ -98,7 +98,7 @@ def relay(sweep: Sweep, actor: Actor) -> None:
         "config": _pack_config(actor.config, sweep.cell_names),
         "context": actor.context,
         "iteration": actor.iteration,
-        "checkpoint": tune.get_checkpoint(),
+        "checkpoint": getattr(tune.get_checkpoint(), "path", None),
         "environment": {name: os.environ[name] for name in _PASSED_ON if name in os.environ},
         "driver": sweep.driver,
     }

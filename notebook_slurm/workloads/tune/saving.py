@@ -15,6 +15,7 @@ from notebook_slurm.runtime.agreement import Order
 from notebook_slurm.runtime.hub import Hub
 from notebook_slurm.runtime.link import Link
 from notebook_slurm.runtime.wire import Message
+from notebook_slurm.workloads.tune.line import FOLDER
 
 _OURS, _SCHEDULER = "trials.json", "scheduler.pickle"
 
@@ -49,13 +50,18 @@ class Saving:
             archive.extractall(experiment, set(archive.namelist()) - {_OURS, _SCHEDULER})
             ours, self.scheduler = json.loads(archive.read(_OURS)), archive.read(_SCHEDULER)
         self.ordinals, self.stopped_early = ours["ordinals"], ours["stopped_early"]
-        self._saved = {trial: saved for trial, saved in ours["saved"].items() if Path(saved["path"]).exists()}
+        self._saved = {
+            trial: saved
+            for trial, saved in ours["saved"].items()
+            if all(Path(fit["path"]).exists() for fit in saved["fits"])
+        }
         return True
 
     def forget(self, trial: str) -> None:
         """It has ended, or PBT has given it another trial's checkpoint."""
         with self._lock:
             self._saved.pop(trial, None)
+        shutil.rmtree(self._link.folder.experiment / trial / FOLDER, ignore_errors=True)
 
     def _listen(self) -> None:
         while True:
@@ -82,8 +88,8 @@ class Saving:
                     self._saved[trial] = message["saved"]
                 if message["error"] or not self._is_ending:
                     self._awaited.discard(trial)
-            case "next_batch" if Path(self._saved.get(trial, {}).get("path", "")).name == message["name"]:
-                self._saved[trial]["next_batch"] = message["digest"]
+            case "next_batch" if trial in self._saved:
+                self._saved[trial]["fits"] = message["fits"]
             case "model" if self._link.recall("model") is None:
                 self._link.history.memos["model"] = [message["module"], message["name"]]
                 self._link.remember("model", [message["module"], message["name"]])

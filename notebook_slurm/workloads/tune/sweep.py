@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import signal
 import socket
 import sys
@@ -26,6 +27,10 @@ _CHECK_SECONDS = 0.05
 def _serve_trials(link: Link, loaded: Payload) -> None:
     from notebook_slurm.workloads.tune import forks, node, trial
 
+    # What a function imports for itself is imported once here, and not in every trial.
+    source = link.folder.cells.read_text()
+    for name in re.findall(r"(?:import|from) (torch|lightning|pytorch_lightning)\b", source):
+        importlib.import_module(name)
     if any(family in sys.modules for family in FAMILIES):
         importlib.import_module("notebook_slurm.workloads.lightning.managed")
     if "torch" in sys.modules:

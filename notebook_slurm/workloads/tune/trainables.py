@@ -23,28 +23,41 @@ def function_of(work: dict[str, Any]) -> Callable[[dict[str, Any]], Any]:
 
 
 def _reporter(lightning: Any) -> Any:
-    """A validation that ends an epoch is reported with the epoch, so that its checkpoint starts the next."""
-    is_due = False
+    class Reporter(lightning.callbacks.Checkpoint):  # type: ignore[misc]
+        """As a Checkpoint it is called after the model's own hooks, which may log. A validation that ends an epoch
+        is reported with the epoch, so that its checkpoint starts the next."""
 
-    def report(trainer: Any) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            trainer.save_checkpoint(os.path.join(folder, CHECKPOINT_FILE), weights_only=False)
-            metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
-            tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+        is_due = False
 
-    def after_validation(trainer: Any, _: object) -> None:
-        nonlocal is_due
-        is_due = trainer.is_last_batch and not trainer.sanity_checking
-        if not is_due and not trainer.sanity_checking:
-            report(trainer)
+        def report(self, trainer: Any) -> None:
+            with tempfile.TemporaryDirectory() as folder:
+                trainer.save_checkpoint(os.path.join(folder, CHECKPOINT_FILE), weights_only=False)
+                metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+                tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
 
-    def after_epoch(trainer: Any, _: object) -> None:
-        nonlocal is_due
-        if is_due or not trainer.enable_validation:
-            is_due = False
-            report(trainer)
+        def on_validation_end(self, trainer: Any, _: object) -> None:
+            self.is_due = trainer.is_last_batch and not trainer.sanity_checking
+            if not self.is_due and not trainer.sanity_checking:
+                self.report(trainer)
 
-    return lightning.callbacks.LambdaCallback(on_validation_end=after_validation, on_train_epoch_end=after_epoch)
+        def on_train_epoch_end(self, trainer: Any, _: object) -> None:
+            if self.is_due or not trainer.enable_validation:
+                self.is_due = False
+                self.report(trainer)
+
+    return Reporter()
+
+
+def _set_apart(arguments: dict[str, Any], trial_id: str) -> None:
+    """All trials get the same callbacks and loggers, and would write over each other."""
+    from notebook_slurm.private import lightning as private
+
+    for callback in recipe.as_list(arguments.get("callbacks")):
+        if getattr(callback, "dirpath", None):
+            callback.dirpath = os.path.join(callback.dirpath, trial_id)
+    for logger in recipe.as_list(arguments.get("logger")):
+        if not private.has_version(logger):
+            private.set_logger_version(logger, trial_id)
 
 
 class _NewHyperparameters:
@@ -89,10 +102,12 @@ def _fit_module(work: dict[str, Any], config: dict[str, Any]) -> None:
     lightning = importlib.import_module(work["family"])
     quiet = dict.fromkeys(("enable_progress_bar", "enable_model_summary"), False)
     given = recipe.as_list(work["trainer"].get("callbacks"))
-    quiet["enable_checkpointing"] = any(isinstance(each, lightning.callbacks.Checkpoint) for each in given)
+    _set_apart(work["trainer"], tune.get_context().get_trial_id())
     callbacks = [*given, _NewHyperparameters(config).as_callback(lightning), _reporter(lightning)]
     logger = lightning.loggers.CSVLogger(tune.get_context().get_trial_dir(), name="", version="logs")
-    trainer = lightning.Trainer(**quiet | {"logger": logger} | work["trainer"] | {"callbacks": callbacks})
+    trainer = lightning.Trainer(
+        **quiet | {"logger": logger} | work["trainer"] | {"callbacks": callbacks, "enable_checkpointing": True}
+    )
     checkpoint = tune.get_checkpoint()
     path = str(Path(checkpoint.path, CHECKPOINT_FILE)) if checkpoint else None
     trainer.fit(recipe.build_model(work["trainable"], config), **work["data"], ckpt_path=path)

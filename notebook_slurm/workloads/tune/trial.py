@@ -17,8 +17,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import cloudpickle
+import ray
 import xxhash
+from ray import tune
 
+from notebook_slurm.cluster.slots import Slots
 from notebook_slurm.private import ray as private
 from notebook_slurm.runtime import worker
 from notebook_slurm.shipping import snapshot
@@ -52,8 +55,9 @@ class Trial:
         self._work, self._connection = work, connection
         self._order = order = connection.recv()
         self._reporting = threading.Lock()
-        self._line = TrialLine(order["driver"], order["context"], order["iteration"])
-        self._session = private.open_session(order["context"], order["checkpoint"], self._report, self._queue)
+        self._line = line = TrialLine(order["driver"], order["context"], order["iteration"], order["checkpoint"])
+        checkpoint = line.started_from and tune.Checkpoint.from_directory(line.started_from)
+        private.open_session(order["context"], checkpoint, self._report, self._queue)
 
     def _tell(self, *message: Any) -> None:
         self._connection.send_bytes(cloudpickle.dumps(message))
@@ -62,8 +66,13 @@ class Trial:
         plain = {
             name: value.item() if getattr(value, "shape", None) == () else value for name, value in metrics.items()
         }
+        # Ray judges a trial by its last result, which may be about something else, such as a test.
+        if (metric := self._work["metric"]) in plain:
+            self._line.score = {metric: float(plain[metric])}
+        if self._line.is_catching_up:
+            return
         with self._reporting:
-            self._tell("report", plain, checkpoint)
+            self._tell("report", self._line.score | plain, checkpoint)
             self._connection.recv()  # when the scheduler lets it go on
             self._line.iteration += 1
 
@@ -95,9 +104,9 @@ class Trial:
         if self._work["form"] == "function":
             os.chdir(context["trial_dir"])  # as under Ray, so that trials do not overwrite each other's files
         _seed(self._work["seed"], self._line.ordinal)
-        if self._line.resumes_from:
+        if self._line.is_catching_up:
             self._tell("iteration", self._line.iteration)
-        self._line.manage_first_fit()
+        self._line.manage_fits()
 
         returned = trainables.function_of(self._work)(_unpack_config(order["config"]))
         for output in returned if inspect.isgenerator(returned) else [returned]:
@@ -129,6 +138,13 @@ def run_forked(work: dict[str, Any], connection: Connection) -> None:
     trial.run()
 
 
+def _require_room(needed: dict[str, float]) -> None:
+    """Ray Train would wait for ever."""
+    nodes, total = len(ray.nodes()), ray.cluster_resources()
+    cpus, gpus = (int(total.get(name, 0)) // nodes for name in ("CPU", "GPU"))
+    Slots(nodes, cpus, gpus, needed.get("CPU", 0), needed.get("GPU", 0), spreads=True).require_fit()
+
+
 def run_connected_to_ray(run_path: str, connection: Connection) -> None:
     folder = RunFolder(Path(run_path))
     spec = folder.read_spec()
@@ -139,5 +155,5 @@ def run_connected_to_ray(run_path: str, connection: Connection) -> None:
     atexit.register(id, rays_main)  # it is still running, so it must not be collected
     private.keep_parameters_at_hand()
     work = unpack(folder).work
-    private.leave_trains_reservations_to_us()
+    private.prepare_ray_train(_require_room)
     Trial(work, connection).run()
