@@ -1,11 +1,13 @@
 """Interrupts runs at random moments, for mixed causes, beside Lightning's own auto-requeue.
 
-    python -m benchmarks.chaos [--runs 20] [--each 5] [--seed 0] [--only ours]
+    python -m benchmarks.chaos [--runs 20] [--each 5] [--seed 0]
 
-Both sides get the same plan, and Slurm's two-minute hold is lifted for both. Every second run is two-node DDP.
+Both sides get the same plan, at the same time on a cluster each, and
+Slurm's two-minute hold is lifted for both. Every second run is two-node DDP.
 """
 
 import argparse
+import multiprocessing
 import os
 import random
 import subprocess
@@ -211,12 +213,20 @@ def drill(cluster, side, planned):
     return tally
 
 
+def drill_on_own_cluster(side, planned):
+    with on_cluster() as cluster:
+        print(f"{side.name}:", dict(drill(cluster, side, planned)), flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("--runs", 20), ("--each", 5), ("--seed", 0)):
         parser.add_argument(name, type=int, default=default)
-    parser.add_argument("--only", choices=["ours"])
-    arguments = parser.parse_args()
-    with on_cluster() as cluster:
-        for side in (Ours,) if arguments.only else (Ours, AutoRequeue):
-            print(f"{side.name}:", dict(drill(cluster, side, plans(arguments.runs, arguments.each, arguments.seed))))
+    planned = plans(**vars(parser.parse_args()))
+    processes = [
+        multiprocessing.Process(target=drill_on_own_cluster, args=(side, planned)) for side in (Ours, AutoRequeue)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()

@@ -184,6 +184,23 @@ def test_state_is_kept_and_marked_stale_while_the_controller_is_down(any_cluster
     assert waiting.state == "pending"
 
 
+@pytest.mark.slow
+def test_a_fork_that_is_stuck_before_it_begins_is_replaced():
+    def stick_once():
+        if not os.path.exists("stuck"):
+            Path("stuck").touch()
+            time.sleep(600)
+
+    def work():
+        os.register_at_fork(after_in_child=stick_once)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            return pool.apply(abs, [-42])
+
+    run = ns.submit(work)
+    assert run.result(timeout=60) == 42
+    assert "was replaced" in run.logs()
+
+
 def stubborn_work():
     def ignore_term(*_):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -44,7 +44,7 @@ class Postmortem:
             if pages > pages_at_last_sample * 1.01:
                 pages_at_last_sample = pages
                 os.lseek(self._last_seen, 0, os.SEEK_SET)
-                # Not sys._current_frames(): on Python 3.11 it can deadlock a fork, such as a loader worker's.
+                # Unlike sys._current_frames(), this takes no lock and keeps no frame alive.
                 faulthandler.dump_traceback(self._last_seen, all_threads=True)
                 os.ftruncate(self._last_seen, os.lseek(self._last_seen, 0, os.SEEK_CUR))
 

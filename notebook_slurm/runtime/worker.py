@@ -9,6 +9,7 @@ import traceback
 import types
 
 from notebook_slurm.runtime import postmortem as postmortems
+from notebook_slurm.runtime.forking import guard_forks
 from notebook_slurm.runtime.link import SHIELDED, Interrupted, Link
 from notebook_slurm.runtime.postmortem import Postmortem
 from notebook_slurm.runtime.task import Task, default_environment, torchrun_environment
@@ -42,6 +43,7 @@ def _prepare(history: History, task: Task) -> None:
     sys.modules["__main__"] = types.ModuleType("__main__")
     sys.argv = [""]
     shield_loader_workers(SHIELDED)
+    guard_forks()
 
 
 def describe(error: BaseException) -> dict[str, str]:
