@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-# Set it to a requirement such as torch==2.13.0 to choose the build of torch.
-TORCH ?= torch
+# The release that the tests are known to pass on. The package itself takes any recent one.
+TORCH ?= torch==2.13.0
 OLDEST = $(VENV)/oldest-lightning
 PIP = $(BIN)/python -m pip install --quiet
 PYTEST = $(BIN)/python -m pytest -n 3 --dist worksteal

@@ -21,7 +21,7 @@ def require(obstacle):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"any_cluster", "kernel"} & set(item.fixturenames):
+        if {"any_cluster", "backend", "kernel"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 
@@ -75,11 +75,11 @@ def tracked_cluster(request, any_cluster):
 
 
 @pytest.fixture(params=["slurm", "local"])
-def backend(request, any_cluster, monkeypatch):
-    any_cluster()
-    assert slurm.is_present()
-    if request.param == "local":
-        monkeypatch.setenv("NOTEBOOK_SLURM_LOCAL", "true")
+def backend(request, monkeypatch):
+    if request.param == "slurm":
+        request.getfixturevalue("cluster")
+        monkeypatch.delenv("NOTEBOOK_SLURM_LOCAL")
+        assert slurm.is_present()
     return request.param
 
 

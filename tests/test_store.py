@@ -38,6 +38,7 @@ def test_format_1_opens_whole(released):
     assert list(run.metrics["step"]) == list(range(1, 25))
     assert "val_loss" in run.logs()
     assert [int(run.load(Net(), path).layers[1].num_batches_tracked) for path in run.checkpoints] == [4, 24]
+    assert run.result().layers[1].num_batches_tracked == 24
 
 
 def test_a_newer_format_or_a_damaged_folder_is_named_and_hides_no_other(released):
