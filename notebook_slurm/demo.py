@@ -86,6 +86,7 @@ def _watch(run: Run, console: Console) -> None:
 def main(options: Options) -> None:
     console = Console(markup=False, highlight=False)
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # more would only get in the way of so small a model
     model, (points, arms) = _classifier(), spirals(2000)
     train = DataLoader(TensorDataset(*spirals(6400)), batch_size=32, shuffle=True)
     validation = DataLoader(TensorDataset(points, arms), batch_size=500)

@@ -3,24 +3,18 @@
 import importlib.util
 import inspect
 import math
-import os
 import random
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-from notebook_slurm.client import fitting, searching, submitting
+from notebook_slurm.client import fitting, searching, sizing, submitting
 from notebook_slurm.client.sweep import Sweep
-from notebook_slurm.cluster import jobs, settings, values
 from notebook_slurm.cluster import options as option_rules
-from notebook_slurm.cluster.layout import plan
+from notebook_slurm.cluster import values
 from notebook_slurm.cluster.options import Options
-from notebook_slurm.cluster.slots import Slots
 from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.shipping import recipe
-
-_TRAINS_WITH_RAY = re.compile(r"(Torch|DataParallel|XGBoost|LightGBM|Tensorflow)Trainer")
 
 
 def require_ray() -> None:
@@ -60,71 +54,6 @@ def _number(name: str, value: Any, parse: Any) -> Any:
         return None if value is None else parse(value)
     except ValueError as error:
         raise UsageError(f"{name} takes {error}, not {value!r}.") from None
-
-
-def _names_in(function: Any, depth: int = 2) -> set[str]:
-    """The global names that a function uses, looking through wrappers such as `with_parameters`."""
-    function = getattr(function, "func", function)
-    if not inspect.isfunction(function):
-        return set()
-    inner = inspect.getclosurevars(function).nonlocals.values() if depth else []
-    return {*function.__code__.co_names, *function.__code__.co_freevars}.union(
-        *(_names_in(each, depth - 1) for each in inner)
-    )
-
-
-def _own_request(trainable: Any, form: str) -> Any:
-    """A PlacementGroupFactory, a function of the config that returns one, or None."""
-    from notebook_slurm.private import ray as private
-
-    if form == "class":
-        try:
-            return trainable.default_resource_request({})
-        except Exception:  # it depends on the config
-            return trainable.default_resource_request
-    return private.resources_of(trainable)
-
-
-def _resources(trainable: Any, form: str, cpus: float | None, gpus: float | None) -> tuple[dict[str, Any], Any]:
-    """What a trial asks for in numbers, and its own request if numbers cannot stand for that."""
-    from ray.tune import PlacementGroupFactory
-
-    if form == "trainer":
-        total = trainable.scaling_config.total_resources
-        return {"trial_cpus": total.get("CPU", 0), "trial_gpus": total.get("GPU", 0), "spreads": True}, None
-    own = _own_request(trainable, form)
-    spreads = own is None and any(map(_TRAINS_WITH_RAY.fullmatch, _names_in(trainable)))
-    if isinstance(own, PlacementGroupFactory):
-        total, is_plain = own.required_resources, len(own.bundles) == 1 and own.bundles[0].keys() <= {"CPU", "GPU"}
-        own = None if is_plain or cpus is not None or gpus is not None else own
-        cpus, gpus = total.get("CPU") if cpus is None else cpus, total.get("GPU") if gpus is None else gpus
-        spreads = own is not None and len(own.bundles) > 1
-    elif cpus is not None or gpus is not None:
-        own = None
-    return {"trial_cpus": cpus, "trial_gpus": gpus, "spreads": spreads}, own
-
-
-def _allocate(call: Options, asked: dict[str, Any]) -> tuple[Options, Slots | None]:
-    """The options, with enough CPUs for the trials if none were named; and the slots, unless Slurm decides."""
-    options = jobs.placed(settings.resolve(call))
-    if "save_signal" in call or "ckpt_path" in call:
-        raise UsageError("A sweep's trials start afresh and save by themselves; leave out save_signal and ckpt_path.")
-    if call.keys() & {"ntasks", "ntasks_per_node"}:
-        raise UsageError("A sweep has one task on each node; give its CPUs with -c.")
-    options = option_rules.combine(options, {"ntasks": None, "save_signal": None})
-    layout = plan(options, "tune")
-    cpus = options.get("cpus_per_task") or options.get("cpus_per_gpu", 0) * layout.gpus_per_node
-    if not cpus and options["local"]:
-        cpus = len(os.sched_getaffinity(0))
-    if not cpus and options.get("exclusive"):
-        return options, None
-    if not cpus:
-        trials = max(int(layout.gpus_per_node / (asked["trial_gpus"] or 1)), 1)
-        each = (asked["trial_cpus"] or 1) / (layout.nodes if asked["spreads"] else 1)
-        cpus = options["cpus_per_task"] = math.ceil(each * (1 if asked["spreads"] else trials))
-    slots = Slots.of(layout.nodes, cpus, layout.gpus_per_node, **asked)
-    slots.require_fit()
-    return options, slots
 
 
 def _module_work(kind: type, space: Mapping[str, Any], data: Any, trainer: Any, call: Options) -> dict[str, Any]:
@@ -191,14 +120,14 @@ def tune(
     cpus, gpus = _number("trial_cpus", trial_cpus, values.share), _number("trial_gpus", trial_gpus, values.share)
     if cpus == 0:
         raise UsageError("A trial needs some CPU; trial_cpus may be a fraction, such as 0.5.")
-    work["resources"], work["own_resources"] = _resources(trainable, form, cpus, gpus)
+    work["resources"], work["own_resources"] = sizing.of_trial(trainable, form, cpus, gpus)
     work["max_concurrent"] = _number("max_concurrent", max_concurrent, values.count)
     if work["resources"]["spreads"] and work["resources"]["trial_cpus"] is None:
         work["max_concurrent"] = work["max_concurrent"] or 1  # how many workers it will ask for is not known
     work["samples"] = _number("samples", samples, values.count)
-    work["uses_ray"] = work["resources"]["spreads"] or "remote" in _names_in(trainable)
+    work["uses_ray"] = work["resources"]["spreads"] or "remote" in sizing.names_in(trainable)
     work["seed"] = random.getrandbits(32)
-    resolved, slots = _allocate(call, work["resources"])
+    resolved, slots = sizing.allocate(call, work["resources"])
 
     if work["resources"]["spreads"] and work["resources"]["trial_cpus"] is None:
         print("Each trial starts its own Ray Train workers, so -c and --gpus must cover them.")

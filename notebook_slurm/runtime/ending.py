@@ -37,7 +37,20 @@ def _resubmit(journal: Journal, ending: Ending) -> None:
         ending.reason = f"saved, but a new job could not be submitted from the node, so resume it. {error}"
 
 
-def _record(journal: Journal, ending: Ending) -> None:
+def _requeue(journal: Journal, ending: Ending) -> None:
+    job_id = journal.history.attempts[-1].job_id
+    try:
+        # scontrol would also revive a job that has just been cancelled.
+        if slurm.own_job(job_id).state == "RUNNING":
+            slurm.command("scontrol", "requeue", job_id)
+        else:
+            ending.outcome = "terminated"
+    except SlurmError as error:
+        journal.note(f"Slurm would not requeue the job ({error})")
+        _resubmit(journal, ending)
+
+
+def record(journal: Journal, ending: Ending) -> None:
     if ending.outcome not in ("requeuing", "terminated"):
         journal.note(f"{ending.outcome}: {ending.reason}".removesuffix(": "))
     journal("ended", outcome=ending.outcome, cause=ending.cause, reason=ending.reason, traceback=ending.traceback)
@@ -46,34 +59,19 @@ def _record(journal: Journal, ending: Ending) -> None:
 def conclude(journal: Journal, ending: Ending) -> int:
     """Returns the status that the tasks exit with."""
     history = journal.history
-    submission, job_id = history.submission, history.attempts[-1].job_id
+    submission = history.submission
     checkpoints.delete_unfinished(history.folder)
     if ending.outcome == "requeuing" and history.verdict:
         ending.outcome = "terminated"
     if ending.outcome == "requeuing" and ending.cause == "time limit" and not _within_max_requeues(journal):
         ending.outcome = "paused"
         ending.reason = f"it reached the time limit after {submission.options['max_requeues']} requeues"
-    if ending.outcome != "requeuing":
-        _record(journal, ending)
-        return int(ending.outcome == "failed")
-    if ending.options:
+    if ending.outcome == "requeuing" and ending.options:
         _resubmit(journal, ending)
-        _record(journal, ending)
-        return 0
-    # Recorded first: Slurm starts to kill the job as it takes the requeue.
-    _record(journal, ending)
-    if submission.local:
+    elif ending.outcome == "requeuing" and not submission.local:
+        _requeue(journal, ending)
+    # Slurm may be ending the job by now, but SIGTERM is blocked here and its grace period has just begun.
+    record(journal, ending)
+    if ending.outcome == "requeuing" and submission.local and not ending.options:
         return local.REQUEUE_STATUS
-    try:
-        # scontrol would also revive a job that has just been cancelled.
-        if slurm.own_job(job_id).state == "RUNNING":
-            slurm.command("scontrol", "requeue", job_id)
-        else:
-            ending.outcome = "terminated"
-            _record(journal, ending)
-    except SlurmError as error:
-        journal.note(f"Slurm would not requeue the job ({error})")
-        _resubmit(journal, ending)
-        if ending.outcome == "paused":
-            _record(journal, ending)
-    return 0
+    return int(ending.outcome == "failed")

@@ -17,7 +17,9 @@ def main(run_path: str, submission: int) -> int:
         return 1
     journal = Journal(history)
     journal.note(f"attempt {history.attempts[-1].number} lost a node")
-    return ending.conclude(journal, ending.Ending("requeuing", "node failure", "node failure"))
+    lost = ending.Ending("requeuing", "node failure", "node failure")
+    ending.record(journal, lost)  # now, because the requeue ends the job script and this process with it
+    return ending.conclude(journal, lost)
 
 
 if __name__ == "__main__":
