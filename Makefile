@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # The release that the tests are known to pass on. The package itself takes any recent one.
 TORCH ?= torch==2.13.0
-OLDEST = $(VENV)/oldest-lightning
+OLDEST = $(VENV)/oldest-lightning/site-packages
 PIP = $(BIN)/python -m pip install --quiet
 PYTEST = $(BIN)/python -m pytest -n 3 --dist worksteal
 

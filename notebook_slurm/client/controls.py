@@ -52,7 +52,7 @@ def ask(tracker: Tracker, action: str, **fields: Any) -> Record | None:
         state = tracker.status.state
         # The job writes down its successor before it knows whether Slurm takes it.
         is_handing_over = history.submission.continues == attempt.submission and history.submission.job_id is None
-        return not is_handing_over and (history.attempt is not attempt or state != "running")
+        return state in states.FINAL or (not is_handing_over and (history.attempt is not attempt or state != "running"))
 
     wait_until(tracker, lambda: request in history.answers or is_over())
     answer = history.answers.get(request)

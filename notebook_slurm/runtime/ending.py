@@ -11,6 +11,7 @@ from notebook_slurm.store import checkpoints
 
 @dataclass
 class Ending:
+    attempt: int  # by the time it is recorded, its successor may have started
     outcome: str  # a run's state, or "terminated", when Slurm's next move decides
     cause: str = ""
     reason: str = ""
@@ -53,7 +54,7 @@ def _requeue(journal: Journal, ending: Ending) -> None:
 def record(journal: Journal, ending: Ending) -> None:
     if ending.outcome not in ("requeuing", "terminated"):
         journal.note(f"{ending.outcome}: {ending.reason}".removesuffix(": "))
-    journal("ended", outcome=ending.outcome, cause=ending.cause, reason=ending.reason, traceback=ending.traceback)
+    journal("ended", **{name: value for name, value in vars(ending).items() if name != "options"})
 
 
 def conclude(journal: Journal, ending: Ending) -> int:

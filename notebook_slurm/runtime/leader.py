@@ -1,5 +1,6 @@
 """One per attempt, beside rank 0's supervisor. It alone reads requests and decides what the ranks do."""
 
+import functools
 import socket
 import time
 from dataclasses import dataclass
@@ -268,26 +269,26 @@ class Leader:
         return not silent or time.monotonic() - self._killed_time > LINGER_SECONDS
 
     def _ending(self) -> Ending:
-        ranks, intent = self._ranks, self._intent
+        ranks, intent, ending = self._ranks, self._intent, functools.partial(Ending, self._attempt.number)
         # Work that was told to save or to end may exit in any way it likes; that is not finishing.
         told = isinstance(self._saver, SignalSaver) and self._saver.may_be_saving
         told = told or bool(self._term_delivery and self._term_delivery.handlers)
         if ranks.all_returned and not told and self._last_save is None:
-            return Ending("completed")
+            return ending("completed")
         if intent and (self._terminated or told or self._last_save):
             if self._terminated and self._last_save is None and not told:
                 self._journal.note(f"{intent.cause}: ended without a new checkpoint")
             if intent.outcome == "stopped" and (failure := ranks.first_failure()) and not told:
-                return Ending("failed", "", *failure)
-            return Ending(intent.outcome, intent.cause, intent.cause, options=intent.options)
+                return ending("failed", "", *failure)
+            return ending(intent.outcome, intent.cause, intent.cause, options=intent.options)
         if told:
-            return Ending("requeuing", "checkpoint asked", "it exited after saving")
+            return ending("requeuing", "checkpoint asked", "it exited after saving")
         if missing := [number for number, rank in enumerate(ranks.each) if not rank.joined]:
             unseen = f"rank {missing[0]} never started; can its node see {self._history.folder.path}?"
-            return Ending("failed", reason=unseen)
+            return ending("failed", reason=unseen)
         if lost := [rank.host for rank in ranks.each if rank.exit is None]:
             self._journal.note(f"lost contact with {lost[0]}")
-            return Ending("requeuing", "node failure", f"lost contact with {lost[0]}")
+            return ending("requeuing", "node failure", f"lost contact with {lost[0]}")
         if failure := ranks.first_failure():
-            return Ending("failed", "", *failure)
-        return Ending("terminated", "cancelled", "cancelled")
+            return ending("failed", "", *failure)
+        return ending("terminated", "cancelled", "cancelled")

@@ -17,7 +17,7 @@ def main(run_path: str, submission: int) -> int:
         return 1
     journal = Journal(history)
     journal.note(f"attempt {history.attempts[-1].number} lost a node")
-    lost = ending.Ending("requeuing", "node failure", "node failure")
+    lost = ending.Ending(len(history.attempts), "requeuing", "node failure", "node failure")
     ending.record(journal, lost)  # now, because the requeue ends the job script and this process with it
     return ending.conclude(journal, lost)
 

@@ -113,7 +113,7 @@ class History:
             case "interrupted":
                 self.attempts[-1].interrupted = record["cause"]
             case "ended":
-                self.attempts[-1].ended = record
+                self.attempts[record["attempt"] - 1].ended = record
             case "checkpoint":
                 del fields["time"]
                 self.checkpoints[record["name"]] = Checkpoint(**fields)
