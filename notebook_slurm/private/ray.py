@@ -4,7 +4,7 @@ import importlib
 import io
 import pickle
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -148,14 +148,13 @@ class Actor:
 
 def open_session(
     context: dict[str, Any], checkpoint: Any, report: Callable[..., None], queue: Callable[[], Any]
-) -> Any:
+) -> None:
     """Make `tune.report`, `tune.get_checkpoint` and `tune.get_context` work in this process."""
     from ray.train._internal import session
 
-    session._session = opened = types.SimpleNamespace(
+    session._session = types.SimpleNamespace(
         report=report, loaded_checkpoint=checkpoint, world_rank=None, _get_or_create_inter_actor_queue=queue, **context
     )
-    return opened
 
 
 def on_first_use_of_ray(listener: Callable[..., None]) -> None:
@@ -240,7 +239,7 @@ class Controller:
         """Tune's own snapshot, written now, on this node."""
         self._controller._checkpoint_manager._storage.syncer.wait()  # it may be reading the last one
         self._controller.save_to_dir()
-        return matching(Path(self._controller._storage.experiment_driver_staging_path))
+        return state_files_in(Path(self._controller._storage.experiment_driver_staging_path))
 
     def sync_results(self) -> None:
         self._controller.checkpoint(force=True, wait=True)
@@ -273,5 +272,5 @@ class Controller:
         vars(self._controller._scheduler_alg).update(Unpickler(io.BytesIO(saved)).load())
 
 
-def matching(folder: Path, patterns: Iterable[str] = STATE_FILES) -> list[Path]:
-    return [path for pattern in patterns for path in folder.glob(pattern)]
+def state_files_in(folder: Path) -> list[Path]:
+    return [path for pattern in STATE_FILES for path in folder.glob(pattern)]

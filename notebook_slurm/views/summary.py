@@ -86,9 +86,8 @@ def _progress(metrics: Metrics, state: str) -> tuple[float | None, str]:
     fraction = step / steps if steps else (epoch - 1) / epochs if epoch and epochs else None
     parts = [f"epoch {epoch}" + (f"/{epochs}" if epochs else "")] if epoch else []
     if progress.get("unit") == "trial":
-        return 1.0 if state == "completed" else fraction, f"{step:,}" + f" of {steps or 0:,}" * bool(
-            steps
-        ) + " trials ended"
+        ended = f"{step:,} of {steps:,}" if steps else f"{step:,}"
+        return 1.0 if state == "completed" else fraction, f"{ended} trials ended"
     if progress:
         parts.append(f"step {step:,}" + (f"/{steps:,}" if steps else ""))
     if state == "running" and (speed := metrics.steps_per_second):

@@ -44,7 +44,7 @@ class Saving:
         if self._link.resumes_from is None:
             shutil.rmtree(experiment, ignore_errors=True)
             return False
-        for newer in private.matching(experiment):
+        for newer in private.state_files_in(experiment):
             newer.unlink()
         with zipfile.ZipFile(self._link.resumes_from) as archive:
             archive.extractall(experiment, set(archive.namelist()) - {_OURS, _SCHEDULER})
