@@ -32,6 +32,7 @@ class Spec:
     import_paths: list[str] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)  # entry of code/ -> where it was copied from
     argv: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)  # of the kernel's Python and of what the payload needs
     format: int = FORMAT
 
 
