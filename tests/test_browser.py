@@ -1,95 +1,20 @@
 """The panel, in JupyterLab and Chromium. Screenshots go to test-output/."""
 
-import json
-import os
-import re
-import shutil
-import socket
-import subprocess
 from pathlib import Path
 
-import nbformat
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import notebook_slurm as ns
 from tests.cluster import until
-from tests.conftest import require
 from tests.kernel import MODEL_CELL
-
-SCREENSHOTS = Path(__file__).parents[1] / "test-output"
-TOKEN = "a-token-for-this-test"
-QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-expect.set_options(timeout=90_000)
-
-
-class Lab:
-    def __init__(self, page, port):
-        self.page, self.port = page, port
-
-    def open(self, *cells):
-        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
-        nbformat.write(notebook, "work.ipynb")
-        self.page.goto(f"http://127.0.0.1:{self.port}/lab/tree/work.ipynb?token={TOKEN}")
-        self.await_kernel()
-
-    def await_kernel(self):
-        self.page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
-        )
-
-    def command(self, name, **arguments):
-        self.page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
-
-    def run(self, index):
-        self.page.evaluate("index => { window.jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
-        self.command("notebook:run-cell")
-        cell = self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
-        expect(cell.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
-        return cell.locator(".jp-OutputArea")
-
-    def restart_kernel(self):
-        self.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-        self.await_kernel()
-
-    def photograph(self, element, name):
-        SCREENSHOTS.mkdir(exist_ok=True)
-        element.screenshot(path=SCREENSHOTS / f"{name}.png")
+from tests.lab import Lab, chromium, new_page, press, server
 
 
 @pytest.fixture
 def lab(cluster, tmp_path):
-    require(not shutil.which("chromium") and "the browser tests need chromium on PATH")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    settings = tmp_path / "lab/@jupyterlab"
-    for plugin, values in {
-        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-        "notebook-extension/tracker": {"windowingMode": "none"},
-    }.items():
-        (settings / plugin).parent.mkdir(parents=True)
-        (settings / f"{plugin}.jupyterlab-settings").write_text(json.dumps(values))
-    command = ["jupyter-lab", "--no-browser", "--allow-root", f"--port={port}", "--ip=127.0.0.1"]
-    command += ["--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
-    folders = {"JUPYTERLAB_SETTINGS_DIR": "lab", "JUPYTERLAB_WORKSPACES_DIR": "spaces", "JUPYTER_RUNTIME_DIR": "run"}
-    environment = os.environ | {name: str(tmp_path / folder) for name, folder in folders.items()}
-    server = subprocess.Popen(command, env=environment | {"JUPYTER_TOKEN": TOKEN}, stderr=subprocess.DEVNULL)
-    try:
-        until(lambda: list((tmp_path / "run").glob("jpserver-*.json")))
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_BROWSER)
-            page = browser.new_page(viewport={"width": 1400, "height": 2200})
-            page.set_default_timeout(90_000)
-            yield Lab(page, port)
-            browser.close()
-    finally:
-        server.terminate()
-        server.wait()
-
-
-def press(panel, label):
-    panel.get_by_role("button", name=label).click()
+    with server(tmp_path) as (url, _), chromium() as browser:
+        yield Lab(new_page(browser), url)
 
 
 def test_train_control_and_reattach(lab):
@@ -143,9 +68,7 @@ def test_train_control_and_reattach(lab):
     Path("brake").unlink()
     expect(panel.locator(".nbslurm-state")).to_have_text("completed")
     expect(lab.run(4)).to_contain_text("weights: True")
-    lab.command("apputils:change-theme", theme="JupyterLab Dark")
-    expect(lab.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
-    expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
+    lab.set_theme("Dark")
     lab.photograph(panel, "panel-dark")
 
 
