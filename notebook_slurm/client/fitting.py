@@ -10,6 +10,7 @@ from notebook_slurm.client import devices, submitting
 from notebook_slurm.client.run import Run
 from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.errors import UsageError, did_you_mean
+from notebook_slurm.private.torch import uncompiled
 from notebook_slurm.shipping import recipe
 
 NO_STOPPING_RULE = "No max_epochs or max_steps is set, so Lightning's 1,000 epochs apply; --max-epochs sets them."
@@ -103,6 +104,7 @@ def fit(model: Any, /, *data: Any, trainer: Any = None, **options: Any) -> Run:
     `trainer` is a Trainer or a dict of its arguments. Options are sbatch's, with underscores, and ours.
     With `dry_run` it prints the job script and returns None.
     """
+    as_given, model = model, uncompiled(model)
     lightning = family(model)
     from notebook_slurm.client import weights
 
@@ -127,6 +129,8 @@ def fit(model: Any, /, *data: Any, trainer: Any = None, **options: Any) -> Run:
         "trainer_class": type(trainer) if recipe.family_of(trainer, "Trainer") else lightning.Trainer,
         "family": lightning.__name__,
     }
+    if as_given is not model:
+        work["compiled"] = as_given
     name = type(model).__name__
     parts = {name: model, **loaders, "trainer": arguments}
     run = submitting.ship("fit", name.lower(), work, parts, resolved)

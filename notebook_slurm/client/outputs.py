@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from notebook_slurm.errors import UsageError
-from notebook_slurm.shipping import payload, results, snapshot
+from notebook_slurm.private.torch import uncompiled
+from notebook_slurm.shipping import payload, results, snapshot, versions
 from notebook_slurm.shipping.payload import Definition
 from notebook_slurm.store import checkpoints
 from notebook_slurm.store.history import History
@@ -23,6 +24,7 @@ class Outputs:
         self.weights_as_submitted: str | None = None
 
     def _unpack(self) -> payload.Payload:
+        versions.require_same_python(self._history.spec.versions, "Open the run in a kernel of that version.")
         with snapshot.borrowed(self._folder.code):
             # Globals of its own, so that none of the notebook's names is touched.
             return payload.load(self._folder, {"__name__": "__main__"})
@@ -70,9 +72,10 @@ class Outputs:
             if "model" not in loaded["objects"]:
                 raise UsageError(f"{path.name} holds no model: name it in job.steps(..., model=model).")
             loaded = {"state_dict": loaded["objects"]["model"]}
-        if "layers" in self._history.memos and loaded.get("state_dict", {}).keys() - model.state_dict().keys():
-            weights.add_layers(model, self.unpickle(self._folder.layers))
-        weights.put(model, loaded if "state_dict" in loaded else {"state_dict": loaded}, path.name)
+        inner = uncompiled(model) if self._history.spec.kind == "fit" else model  # as Lightning saves it
+        if "layers" in self._history.memos and loaded.get("state_dict", {}).keys() - inner.state_dict().keys():
+            weights.add_layers(inner, self.unpickle(self._folder.layers))
+        weights.put(inner, loaded if "state_dict" in loaded else {"state_dict": loaded}, path.name)
         return model
 
     def result(self) -> Any:

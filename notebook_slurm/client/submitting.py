@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from notebook_slurm.client import checking
 from notebook_slurm.client.finding import open_run
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watcher import watcher
@@ -17,7 +18,7 @@ from notebook_slurm.cluster import environment, jobs, settings
 from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import UsageError
-from notebook_slurm.shipping import ambient, blame, payload, snapshot
+from notebook_slurm.shipping import ambient, blame, payload, redefined, sizes, snapshot, usage, versions
 from notebook_slurm.shipping.buffers import Buffers
 from notebook_slurm.store import index
 from notebook_slurm.store.folder import RunFolder, Spec
@@ -44,28 +45,39 @@ def _plan(kind: str, default_name: str, options: Options) -> tuple[RunFolder, Sp
     return folder, spec, options
 
 
+def _remove_data(folder: RunFolder, written: list[Path]) -> None:
+    """Unless another process has come to use it; `nbslurm clean` takes what is left."""
+    with suppress(OSError), usage.removing() as may_remove:
+        used = usage.names_in(usage.folders_in(folder.path.parent))
+        for path in written:
+            if may_remove and path.name not in used:
+                path.unlink()
+
+
 @contextmanager
 def _building(folder: RunFolder) -> Iterator[Buffers]:
     data = Buffers(folder.data)
     new_folders = [path for path in (folder.data, *folder.path.parents) if not path.exists()]
     try:
-        folder.create()
-        yield data
+        with usage.adding():
+            folder.create()
+            yield data
     except BaseException as error:
         shutil.rmtree(folder.path, ignore_errors=True)
-        for path in data.written:
-            path.unlink(missing_ok=True)
+        if data.written:
+            _remove_data(folder, data.written)
         for path in new_folders:
             with suppress(OSError):
                 path.rmdir()
         if isinstance(error, OSError):
-            where = error.filename or folder.path.parent
-            raise UsageError(f"Cannot write {where}: {error.strerror}. Set root to another folder.") from None
+            raise jobs.cannot_write(folder, error) from None
         raise
 
 
 def _queue(folder: RunFolder, spec: Spec, options: Options) -> Run:
     folder.write_spec(spec)
+    if options.get("check"):
+        checking.require_pass(folder, spec, options)
     index.remember(folder.path.parent)
     jobs.submit(folder, spec, options, 1, folder.add_request)
     run = open_run(folder)
@@ -89,7 +101,11 @@ def ship(kind: str, name: str, work: dict[str, Any], parts: Mapping[str, object]
             raise UsageError(
                 f"{culprit} cannot be sent to the job: {error}. Create it in the job, inside setup() or the function."
             ) from None
-        spec.origins = snapshot.take(folder.code, packed.cells.text)
+        for notice in redefined.notices(packed.definitions, packed.named):
+            print(notice)
+        if (total := folder.payload.stat().st_size + sum(data.sizes.values())) >= sizes.WORTH_SAYING:
+            print(sizes.describe(parts, total))
+        spec.origins, spec.versions = snapshot.take(folder.code, packed.cells.text), versions.of(packed.modules)
         spec.saves = kind in ("fit", "tune") or _LOOP in packed.cells.text
         run = _queue(folder, spec, options)
     run.outputs.originals = packed.definitions

@@ -7,6 +7,8 @@ from notebook_slurm.cluster import options, values
 from notebook_slurm.cluster.options import Options, flag
 from notebook_slurm.errors import UsageError
 
+_DASHES = ("\N{EN DASH}", "\N{EM DASH}")
+
 
 def _is_flag(word: str) -> bool:
     return word.startswith("-") and word.lstrip("-")[:1].isalpha()
@@ -43,11 +45,15 @@ def parse(
     switched: set[str] = set()
     while waiting:
         word = waiting.popleft()
+        if word.startswith(_DASHES) and not (options_first and others):
+            raise UsageError(f"{word} starts with a dash, as pasted text may; type two hyphens: --{word[1:]}.")
         if not _is_flag(word) or (options_first and others):
             others.append(word)
             continue
         name, value = ("help", None) if word == "-h" else _name_and_value(word)
         if name in switches:
+            if value is not None:
+                raise UsageError(f"{flag(name)} takes no value.")
             switched.add(name)
             continue
         parser = None if name in own else options.PARSERS[options.known(name, spell=flag, also=own)]

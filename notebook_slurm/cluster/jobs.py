@@ -1,7 +1,9 @@
 """Gives a run a job, on Slurm or locally, and takes it away."""
 
+import errno
 import os
 import shlex
+import shutil
 import signal
 import socket
 import time
@@ -9,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.cluster import environment, local, slurm, values
+from notebook_slurm.cluster import environment, local, settings, slurm, values
 from notebook_slurm.cluster.layout import plan, sbatch_options
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import SlurmError, UsageError
@@ -25,18 +27,25 @@ _LOST_REPLY = ("timed out", "zero bytes", "connection", "communication")
 _LOST_REPLY_SECONDS = 20
 
 
+def interpreter(spec: Spec, options: Options) -> list[str]:
+    """The words that start a task's Python."""
+    return [*shlex.split(options.get("wrapper", "")), options.get("python", spec.python)]
+
+
 def script(folder: RunFolder, spec: Spec, options: Options, number: int) -> str:
     layout = plan(options, spec.kind)
     limit = int(values.seconds(options.get("time", 0)))
     warning = min(_WARNING_SECONDS, limit // 4) if limit else _WARNING_SECONDS
-    python = [spec.python, "-P", "-u", "-m"]
+    flags = ["-P", "-u", "-m"]
+    # What runs outside the tasks runs outside their wrapper too, where their Python may not exist.
+    python = [spec.python, *flags] if "wrapper" in options else [*interpreter(spec, options), *flags]
     # Until Python has its handlers, these would kill the task.
-    task = ["bash", "-c", "trap '' USR1 USR2; exec \"$@\"", "task", *python, ENTRY_POINT]
-    task += [str(folder.path), str(number)]
+    task = ["bash", "-c", "trap '' USR1 USR2; exec -- \"$@\"", "task", *interpreter(spec, options), *flags]
+    task += [ENTRY_POINT, str(folder.path), str(number)]
     # An empty job log then means that the node could not write to the folder.
     setup = [f'echo "{slurm.JOB_STARTS} $HOSTNAME"', "set -e", *options.get("setup", [])]
     if options.get("local"):
-        controller = [*python, local.__name__, str(layout.tasks), str(limit), str(warning), *task]
+        controller = [spec.python, *flags, local.__name__, str(layout.tasks), str(limit), str(warning), *task]
         return "\n".join(["#!/bin/bash", *setup, "exec " + shlex.join(controller), ""])
 
     if "\\" in str(folder.path) or not str(folder.path).isprintable():
@@ -67,6 +76,13 @@ def check(history: History, options: Options) -> None:
             slurm.command("sbatch", "--test-only", script=text, env=environment.for_job(history.spec, options))
         except SlurmError as error:
             raise _refusal(error) from None
+
+
+def cannot_write(folder: RunFolder, error: OSError) -> UsageError:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    way_out = "Free space with `nbslurm clean`, or set root" if is_full else "Set root"
+    where = error.filename or folder.path.parent
+    return UsageError(f"Cannot write {where}: {error.strerror}. {way_out} to another folder.")
 
 
 def _find(path: Path, patience: float) -> str | None:
@@ -106,9 +122,12 @@ def submit(
     """Queue the run's job and return its id. `journal` is the caller's side of the run's history."""
     layout = plan(options, spec.kind)
     path, log = folder.job_script(number), folder.job_log(number)
-    path.write_text(script(folder, spec, options, number))
-    for file in (log, *map(folder.log, range(layout.tasks))):
-        file.touch()
+    try:
+        path.write_text(script(folder, spec, options, number))
+        for file in (log, *map(folder.log, range(layout.tasks))):
+            file.touch()
+    except OSError as error:
+        raise cannot_write(folder, error) from None
     # Written first, because the job may start before sbatch returns.
     journal(
         "submitted",
@@ -161,8 +180,24 @@ def require_reachable(submission: Submission) -> None:
         raise UsageError(f"This run is local to {submission.host}; do that from there.")
 
 
+def _with_full_paths(options: Options) -> Options:
+    """So that they mean the same to whoever submits the run again."""
+    options = dict(options)
+    if "wrapper" in options:
+        words = shlex.split(options["wrapper"])
+        options["wrapper"] = shlex.join(os.path.expanduser(os.path.expandvars(word)) for word in words)
+    if "python" in options:
+        options["python"] = python = settings.expanded("python", options["python"])
+        if "/" in python and "wrapper" not in options:
+            options["python"] = python = os.path.abspath(python)
+            if not shutil.which(python):
+                raise UsageError(f"python is {python}, which is not a program. Name one such as ENV/bin/python.")
+    return options
+
+
 def placed(options: Options) -> Options:
     """With `local` decided: work runs on this machine only if the user says so, or if there is no Slurm."""
+    options = _with_full_paths(options)
     if "local" not in options:
         return options | {"local": not slurm.is_present()}
     if not options["local"] and not slurm.is_present():

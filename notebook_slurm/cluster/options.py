@@ -38,11 +38,12 @@ SBATCH: dict[str, Parser] = {
     ),
 }
 OURS: dict[str, Parser] = {
-    **_each("name profile root ckpt_path", values.text),
-    **_each("local dry_run lift_requeue_hold", values.switch),
+    **_each("name profile root ckpt_path python", values.text),
+    **_each("local check dry_run lift_requeue_hold", values.switch),
     **_each("max_epochs max_steps", values.limit),
     **_each("checkpoint_every save_grace ray_timeout", values.duration),
     "setup": values.shell_lines,
+    "wrapper": values.command,
     "max_requeues": values.whole_number,
     "save_signal": values.signal_name,
 }
@@ -113,6 +114,8 @@ def parse(given: Mapping[str, object], where: str = "", spell: Callable[[str], s
             options[name] = None if value is None else PARSERS[name](value)
         except ValueError as error:
             raise UsageError(f"{spell(name)}{where} takes {error}, not {value!r}.") from None
+        except OverflowError:
+            raise UsageError(f"{spell(name)}{where} is too large.") from None
     for rivals in _RIVALS:
         used = [spell(name) for name in rivals if options.get(name) is not None]
         if len(used) > 1 and "ntasks" not in rivals:
@@ -126,7 +129,7 @@ def split_gres(gres: str) -> tuple[str | None, str | None]:
     for item in filter(None, gres.split(",")):
         kind, *details = item.split(":")
         if kind == "gpu":
-            gpus = ":".join(details if details and details[-1].isdigit() else [*details, "1"])
+            gpus = ":".join(details if details and details[-1].isdecimal() else [*details, "1"])
         else:
             others.append(item)
     return gpus, ",".join(others) or None

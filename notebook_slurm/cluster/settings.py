@@ -83,15 +83,19 @@ def resolve(call: Options) -> Options:
 
 def changed(current: Options, changes: Options) -> Options:
     """A run's options after `requeue` or `resume`. Of today's settings, only a profile named now applies."""
-    for name in changes.keys() & {"name", "root", "dry_run", "ckpt_path", "chdir"}:
+    for name in changes.keys() & {"name", "root", "dry_run", "check", "ckpt_path", "chdir"}:
         raise UsageError(f"{name} cannot be changed once a run is submitted.")
     found = layers(("the call", changes)) if changes.get("profile") else []
     profile = [layer for where, layer in found if where.startswith("profile ")]
     return options.combine(options.DEFAULTS, options.combine(current, *profile, changes))
 
 
+def expanded(name: str, path: str) -> str:
+    """With `~` and the environment's variables filled in."""
+    if "$" in (filled := os.path.expandvars(path)):
+        raise UsageError(f"{name} is {path}, but that variable is not set here.")
+    return os.path.expanduser(filled)
+
+
 def root(resolved: Options) -> Path:
-    expanded = os.path.expandvars(str(resolved.get("root", options.DEFAULTS["root"])))
-    if "$" in expanded:
-        raise UsageError(f"root is {resolved['root']}, but that variable is not set here.")
-    return Path(expanded).expanduser().resolve()
+    return Path(expanded("root", str(resolved.get("root", options.DEFAULTS["root"])))).resolve()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import signal
 from datetime import timedelta
 
@@ -99,6 +100,17 @@ def text(value: object) -> str:
 
 def switch_or_text(value: object) -> bool | str:
     return switch(value) if str(value).lower() in ("true", "false") else text(value)
+
+
+def command(value: object) -> str:
+    """Words, quoted as in a shell, which no shell ever runs."""
+    try:
+        words = [text(word) for word in (value if isinstance(value, list | tuple) else shlex.split(text(value)))]
+    except ValueError:
+        words = []
+    if not words or {";", "&&", "||", "|", "&", ">", "<"} & set(words):
+        raise ValueError("one command, such as 'apptainer exec --nv image.sif' (shell code goes in setup)")
+    return shlex.join(words)
 
 
 def shell_lines(value: object) -> list[str]:

@@ -12,7 +12,11 @@ from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import NotebookSlurmError, UsageError, did_you_mean
 
 _PIECE = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|.""", re.DOTALL)
-_REFERENCE = re.compile(r"\$([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)|(?<!\$)\{([^{}]+)\}")
+_REFERENCE = re.compile(
+    r"\$(?P<brace>\{)?(?P<name>[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)(?(brace)\})|(?<!\$)\{(?P<expression>[^{}]+)\}"
+)
+# In these a name that the notebook lacks is an environment variable, which is read later.
+_TAKE_VARIABLES = ("setup", "root", "python", "wrapper")
 
 
 def split(line: str) -> Iterator[str]:
@@ -69,17 +73,20 @@ class Line:
     def expand(self, option: str, value: str) -> object:
         """Removes quotes, and fills in `$name` and `{expression}` outside single ones."""
 
-        def fill(match: re.Match[str]) -> str:
-            # In these a name that the notebook lacks is an environment variable, which is read later.
-            if match[1] and option in ("setup", "root") and match[1].partition(".")[0] not in self.namespace:
-                return match[0]
-            return str(self.evaluate(match[1] or match[2]))
+        def is_unknown(match: re.Match[str]) -> bool:
+            return bool(match["name"]) and match["name"].partition(".")[0] not in self.namespace
 
+        def fill(match: re.Match[str]) -> str:
+            if option in _TAKE_VARIABLES and is_unknown(match):
+                return match[0]
+            return str(self.evaluate(match["name"] or match["expression"]))
+
+        value = value.removesuffix(",")  # as between the arguments of a call
         if option in ("scheduler", "search", "stop") and ("(" in value or ":" in value):
             return self.evaluate(value)
         whole = _REFERENCE.fullmatch(value)
-        if whole and (whole[2] or whole[1].partition(".")[0] in self.namespace):
-            return self.evaluate(whole[1] or whole[2])
+        if whole and not is_unknown(whole):
+            return self.evaluate(whole["name"] or whole["expression"])
         parts = re.findall(r"""'([^']*)'|"((?:\\.|[^"\\])*)"|((?:\{[^{}]*\}|[^'"])+)""", value)
         return "".join(
             literal + _REFERENCE.sub(fill, quoted.replace('\\"', '"') + bare) for literal, quoted, bare in parts

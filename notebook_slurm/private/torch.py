@@ -1,8 +1,13 @@
-"""torch's storages, DDP reducer and loader workers. Importing this does not import torch."""
+"""torch's storages, compiled code, DDP reducer and loader workers. Importing this does not import torch."""
 
 from __future__ import annotations
 
+import inspect
+import io
+import operator
 import signal
+import sys
+import types
 from collections.abc import Iterable
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
@@ -12,6 +17,8 @@ if TYPE_CHECKING:
     from torch.nn.parallel import DistributedDataParallel
 
 LOADER_WORKER_TARGET = "_worker_loop"
+STORAGE_LOADER = ("torch.storage", "_load_from_bytes")  # what a pickled tensor names
+_COMPILED_CALL = "_compiled_call_impl"
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
@@ -22,6 +29,53 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
     import torch
 
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def load_storage_where_possible(saved: bytes) -> Any:
+    """Stands in for STORAGE_LOADER, which fails on a GPU's storage where there is no GPU."""
+    import torch
+
+    return torch.load(io.BytesIO(saved), None if torch.cuda.is_available() else "cpu", weights_only=False)
+
+
+def uncompiled(model: Any) -> Any:
+    """The module that `torch.compile` wrapped, or the model itself."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return model._orig_mod if dynamo and isinstance(model, dynamo.OptimizedModule) else model
+
+
+def _compile_arguments(context: Any) -> dict[str, Any]:
+    backend = context.callback
+    while inner := getattr(backend, "_torchdynamo_orig_backend", getattr(backend, "_torchdynamo_orig_callable", None)):
+        backend = inner
+    arguments = {"dynamic": backend.dynamic, "fullgraph": getattr(context, "fullgraph", False)}
+    if not hasattr(backend, "compiler_fn"):
+        return arguments | {"backend": "inductor", "options": backend.config}
+    is_named = backend.compiler_name in sys.modules["torch"].compiler.list_backends(exclude_tags=())
+    return arguments | {"backend": backend.compiler_name if is_named else backend.compiler_fn, **backend.kwargs}
+
+
+def compiler(arguments: dict[str, Any]) -> Any:
+    import torch
+
+    compiled: Any = torch.compile(torch.nn.Identity(), **arguments)
+    return compiled.dynamo_ctx
+
+
+def reduce_compiled(value: Any) -> Any:
+    """What was compiled travels as its original and `torch.compile`'s arguments; NotImplemented for the rest."""
+    if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is None:
+        return NotImplemented
+    if type(value) is dynamo.OptimizeContext:
+        return compiler, (_compile_arguments(value),)
+    if type(value) is types.FunctionType and value.__code__.co_filename == dynamo.__file__:
+        context = inspect.getclosurevars(value).nonlocals.get("self")
+        if context is not None and hasattr(value, "_torchdynamo_orig_callable"):
+            return operator.call, (context, value._torchdynamo_orig_callable)
+    if isinstance(value, sys.modules["torch"].nn.Module) and (call := vars(value).get(_COMPILED_CALL)):
+        make, arguments, state, *rest = value.__reduce_ex__(5)  # which leaves out what `Module.compile` did
+        return make, arguments, state | {_COMPILED_CALL: call} if isinstance(state, dict) else state, *rest
+    return NotImplemented
 
 
 def times_written(tensor: torch.Tensor) -> int:

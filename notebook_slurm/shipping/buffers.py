@@ -68,6 +68,7 @@ class Buffers:
         self._directory = directory
         self._storages: dict[tuple[int, int], _Storage] = {}
         self.written: list[Path] = []
+        self.sizes: dict[str, int] = {}
 
     def put(self, memory: memoryview) -> str:
         path = self._directory / xxhash.xxh3_128_hexdigest(memory)
@@ -76,6 +77,7 @@ class Buffers:
             with whole_file(path) as part:
                 part.write_bytes(memory)
             self.written.append(path)
+        self.sizes[path.name] = memory.nbytes
         return path.name
 
     def reduce(self, value: Any) -> Any:

@@ -7,7 +7,7 @@ import types
 from pathlib import Path
 
 
-def _label(file_name: str) -> str:
+def label(file_name: str) -> str:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     name = shell.compile.format_code_name(file_name) if shell else None
     return " ".join(name) if name else f"<{file_name.strip('<>')}>"
@@ -19,12 +19,12 @@ class Cells:
 
     def add(self, code: types.CodeType) -> str:
         """Keep the lines of this code alone, since the rest of its cell may set a token. Returns its label."""
-        label, lines = _label(code.co_filename), linecache.getlines(code.co_filename)
-        kept = self.sources.setdefault(label, ["\n"] * len(lines))
+        name, lines = label(code.co_filename), linecache.getlines(code.co_filename)
+        kept = self.sources.setdefault(name, ["\n"] * len(lines))
         last = max((end or 0 for _, end, _, _ in code.co_positions()), default=0)
         if len(kept) == len(lines):
             kept[code.co_firstlineno - 1 : last] = lines[code.co_firstlineno - 1 : last]
-        return label
+        return name
 
     @property
     def text(self) -> str:
@@ -35,5 +35,5 @@ class Cells:
 
 
 def install(path: Path) -> None:
-    for label, lines in json.loads(path.read_bytes()).items():
-        linecache.cache[label] = (sum(map(len, lines)), None, lines, label)
+    for name, lines in json.loads(path.read_bytes()).items():
+        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)

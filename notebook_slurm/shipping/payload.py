@@ -8,7 +8,9 @@ import types
 from dataclasses import dataclass
 from typing import IO, Any
 
+from notebook_slurm.errors import UsageError
 from notebook_slurm.private import cloudpickle
+from notebook_slurm.private import torch as torch_private
 from notebook_slurm.shipping import buffers, recipe
 from notebook_slurm.shipping.buffers import Buffers, DataFile
 from notebook_slurm.shipping.cells import Cells
@@ -24,6 +26,22 @@ class Payload:
     definitions: list[Definition]  # what travelled by value, in the same order on both sides
 
 
+def belongs_to_kernel(value: object) -> bool:
+    """A widget or an open file, which would pickle as a copy that nobody sees."""
+    if type(value) is io.TextIOWrapper:
+        return value not in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    return issubclass(type(value), getattr(sys.modules.get("ipywidgets"), "Widget", ()))
+
+
+class Unpickler(pickle.Unpickler):
+    """Opens tensors from a GPU also where there is none."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == torch_private.STORAGE_LOADER:
+            return torch_private.load_storage_where_possible
+        return super().find_class(module, name)
+
+
 class Packer(cloudpickle.Pickler):
     def __init__(self, file: IO[bytes], data: Buffers) -> None:
         super().__init__(file, protocol=5, buffer_callback=self._keep_in_band)
@@ -31,6 +49,8 @@ class Packer(cloudpickle.Pickler):
         self._main = self.stand_in_for_globals(vars(sys.modules["__main__"]))
         self.out_of_band: list[str] = []
         self.definitions: list[Definition] = []
+        self.named: list[Definition] = []  # what the job imports
+        self.modules: dict[str, None] = {}
         self.cells = Cells()
 
     def _keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
@@ -48,18 +68,31 @@ class Packer(cloudpickle.Pickler):
         kind = type(value)
         if kind is types.FunctionType or issubclass(kind, type):
             reduction = super().reducer_override(value)
-            if reduction is not NotImplemented:
+            if reduction is NotImplemented:
+                self.named.append(value)
+                self.modules[str(value.__module__)] = None
+            elif (compiled := torch_private.reduce_compiled(value)) is not NotImplemented:
+                return compiled
+            else:
                 self.definitions.append(value)
             return reduction
+        if issubclass(kind, types.ModuleType):
+            self.modules[value.__name__] = None
         if kind is types.CodeType:
             return cloudpickle.reduce_code(value, self.cells.add(value))
         if value is os.environ:  # the job has its own, and this one holds secrets
             return getattr, (os, "environ")
-        if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-            raise pickle.PicklingError(f"cannot pickle the open file {value.name!r}")
-        reduction = self._data.reduce(value)
-        reduction = recipe.reduce(value) if reduction is NotImplemented else reduction
-        return super().reducer_override(value) if reduction is NotImplemented else reduction
+        if belongs_to_kernel(value):
+            what = (
+                f"the open file {value.name!r}"
+                if isinstance(value, io.TextIOWrapper)
+                else f"the widget {kind.__name__}"
+            )
+            raise pickle.PicklingError(f"cannot pickle {what}")
+        for reduce in (self._data.reduce, recipe.reduce, torch_private.reduce_compiled):
+            if (reduction := reduce(value)) is not NotImplemented:
+                return reduction
+        return super().reducer_override(value)
 
 
 def dump(work: object, folder: RunFolder, data: Buffers) -> Packer:
@@ -79,16 +112,28 @@ def load(folder: RunFolder, main: dict[str, Any]) -> Payload:
     """Unpickle, with `main` as the globals of the cells' functions."""
     folder.require_own()
 
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, name: str) -> object:
-            return main if name == _MAIN else buffers.map_file(folder.data / name)
+    def damaged(path: object, error: Exception) -> UsageError:
+        return UsageError(f"{path} is missing or damaged ({error}), so the work has to be submitted again.")
 
+    def mapped(name: str) -> object:
+        try:
+            return buffers.map_file(folder.data / name)
+        except (FileNotFoundError, ValueError) as error:
+            raise damaged(f"A data file of {folder.id}", error) from None
+
+    class Unpacker(Unpickler):
+        def persistent_load(self, name: str) -> object:
+            return main if name == _MAIN else mapped(name)
+
+    try:
+        with folder.payload.open("rb") as file:
+            file.seek(-8, os.SEEK_END)
+            file.seek(int.from_bytes(file.read()))
+            names = pickle.load(file)
+    except Exception as error:
+        raise damaged(folder.payload, error) from None
     with folder.payload.open("rb") as file:
-        file.seek(-8, os.SEEK_END)
-        file.seek(int.from_bytes(file.read()))
-        mapped = [buffers.map_file(folder.data / name) for name in pickle.load(file)]
-        file.seek(0)
-        unpacker = Unpacker(file, buffers=mapped)
+        unpacker = Unpacker(file, buffers=list(map(mapped, names)))
         return Payload(unpacker.load(), unpacker.load())
 
 
@@ -98,4 +143,13 @@ def by_name(definitions: list[Definition]) -> dict[str, Definition]:
         definition.__qualname__: definition
         for definition in reversed(definitions)
         if definition.__module__ == "__main__" and definition.__qualname__.isidentifier()
+    }
+
+
+def aliases(definitions: list[Definition]) -> dict[str, type]:
+    """Names for cells' classes that have lost theirs to a later definition."""
+    return {
+        f"{definition.__name__}__{place}": definition
+        for place, definition in enumerate(definitions)
+        if isinstance(definition, type) and definition.__module__ == "__main__"
     }

@@ -122,10 +122,13 @@ def arguments_of(trainer: Any) -> dict[str, Any]:
 
 
 def reduce(value: Any) -> Any:
-    """How to pickle what holds a live connection or live workers; NotImplemented for anything else."""
+    """How to pickle what holds a connection, workers or a Trainer; NotImplemented for anything else."""
     data = sys.modules.get("torch.utils.data")
     if data and isinstance(value, data.DataLoader):
         live = "_iterator"
+    elif family_of(value, "LightningDataModule") and vars(value).get("trainer") is not None:
+        make, arguments, state, *rest = value.__reduce_ex__(5)  # it has been fitted here
+        return make, arguments, state | {"trainer": None} if isinstance(state, dict) else state, *rest
     elif type(value).__name__.endswith("Logger") and any(
         kind.__module__.startswith(tuple(f"{family}.loggers" for family in FAMILIES)) for kind in type(value).__mro__
     ):

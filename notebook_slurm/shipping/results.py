@@ -9,7 +9,8 @@ from typing import Any
 
 from notebook_slurm.private import cloudpickle
 from notebook_slurm.private import torch as torch_private
-from notebook_slurm.shipping.payload import Definition, by_name
+from notebook_slurm.shipping import payload
+from notebook_slurm.shipping.payload import Definition, aliases, by_name
 from notebook_slurm.store.folder import whole_file
 
 # Called only if the file names one, since a new kernel has to load the payload for them.
@@ -35,7 +36,7 @@ def dump(value: object, path: Path, definitions: list[Definition]) -> None:
 
 
 def load(path: Path, definitions: Definitions) -> Any:
-    class Unpickler(pickle.Unpickler):
+    class Unpickler(payload.Unpickler):
         def persistent_load(self, place: int) -> Definition:
             return definitions()[place]
 
@@ -52,10 +53,10 @@ def load_checkpoint(path: Path, definitions: Definitions) -> dict[str, Any]:
 
         return lightning.load_sharded(path)
 
-    class Unpickler(pickle.Unpickler):
+    class Unpickler(payload.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             outer, *inner = name.split(".")
-            found: Any = by_name(definitions()).get(outer) if module == "__main__" else None
+            found: Any = (aliases(definitions()) | by_name(definitions())).get(outer) if module == "__main__" else None
             if found is None:
                 return super().find_class(module, name)
             for attribute in inner:

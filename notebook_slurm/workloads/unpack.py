@@ -9,7 +9,8 @@ from typing import Any
 
 import cloudpickle
 
-from notebook_slurm.shipping import ambient, cells, payload
+from notebook_slurm.runtime import link
+from notebook_slurm.shipping import ambient, cells, payload, versions
 from notebook_slurm.shipping.payload import Payload
 from notebook_slurm.store.folder import RunFolder
 
@@ -24,12 +25,23 @@ def _cells_by_value(self: ForkingPickler, value: Any) -> Any:
 
 
 def unpack(folder: RunFolder) -> Payload:
+    differing = versions.differences(folder.read_spec().versions)
+    if differing and link.current and link.current.rank == 0:
+        link.current.note(differing)
     main = vars(sys.modules["__main__"])
     cells.install(folder.cells)
-    loaded = payload.load(folder, main)
+    try:
+        loaded = payload.load(folder, main)
+    except Exception as error:
+        if differing:
+            error.add_note(f"The likely cause: {differing}.")
+        raise
     # torch.save looks classes up by name.
     for name, definition in payload.by_name(loaded.definitions).items():
         main.setdefault(name, definition)
+    for alias, kind in payload.aliases(loaded.definitions).items():
+        if main.get(kind.__qualname__, kind) is not kind:
+            kind.__qualname__, main[alias] = alias, kind
     ForkingPickler.reducer_override = _cells_by_value  # type: ignore[method-assign,assignment]
     gc.freeze()  # what was imported stays, so later collections need not look at it
     gc.enable()

@@ -63,9 +63,8 @@ def run(link: Link) -> None:
     if link.rank == 0 and internals.saves_one_plain_file():
         shipped = set(dict(work["model"].named_modules()))
         internals.after_train_start(lambda: _send_back_new_layers(link, work["model"], shipped, loaded.definitions))
-    conductor = managed.fit(
-        link, internals, reporter, work["model"], **work["data"], ckpt_path=link.options.get("ckpt_path")
-    )
+    model = work.get("compiled", work["model"])
+    conductor = managed.fit(link, internals, reporter, model, **work["data"], ckpt_path=link.options.get("ckpt_path"))
     if conductor.verdict != "exit":
         reporter.announce_best()
         name = conductor.save_result()
