@@ -4,6 +4,7 @@ BIN = $(VENV)/bin
 # The release that the tests are known to pass on. The package itself takes any recent one.
 TORCH ?= torch==2.13.0
 OLDEST = $(VENV)/oldest-lightning/site-packages
+ESLINT = $(VENV)/eslint/node_modules/.bin/eslint
 PIP = $(BIN)/python -m pip install --quiet
 PYTEST = $(BIN)/python -m pytest -n 3 --dist worksteal
 
@@ -19,17 +20,19 @@ test: $(VENV)/installed-dev $(OLDEST) system
 quick: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q -m "not slow"
 
-lint: $(VENV)/installed-dev
+lint: $(VENV)/installed-dev $(ESLINT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	cd extensions/jupyterlab && $(abspath $(ESLINT)) static
 
 # What the test cluster and the browser tests need. Elsewhere than as root on Debian, those tests skip.
 system:
 	@tests/install-system-packages
 
-$(VENV)/installed: pyproject.toml
+# The sidebar is copied into the environment, even by an editable install.
+$(VENV)/installed: pyproject.toml $(shell find extensions/jupyterlab -type f)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) "$(TORCH)"
 	$(PIP) -e .
@@ -41,3 +44,7 @@ $(VENV)/installed-dev: $(VENV)/installed
 
 $(OLDEST): | $(VENV)/installed
 	$(PIP) --no-deps --target $@ "lightning==2.5.0.post0"
+
+# Only linting needs Node.
+$(ESLINT): | $(VENV)/installed
+	npm install --silent --prefix $(VENV)/eslint eslint@9

@@ -6,6 +6,9 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
+import sysconfig
+import venv
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -90,12 +93,21 @@ def write_settings(folder):
 
 
 @contextmanager
-def server(scratch, *arguments, program="jupyter-lab"):
+def server(scratch, *arguments, python=sys.executable):
     """Yields its address and its process."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     write_settings(scratch / "lab")
-    command = [program, "--no-browser", "--allow-root", f"--port={port}", "--ip=127.0.0.1", *arguments]
+    command = [
+        python,
+        "-m",
+        "jupyterlab",
+        "--no-browser",
+        "--allow-root",
+        f"--port={port}",
+        "--ip=127.0.0.1",
+        *arguments,
+    ]
     command += ["--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"]
     folders = {"JUPYTERLAB_SETTINGS_DIR": "lab", "JUPYTERLAB_WORKSPACES_DIR": "spaces", "JUPYTER_RUNTIME_DIR": "run"}
     environment = os.environ | {name: str(scratch / folder) for name, folder in folders.items()}
@@ -107,3 +119,17 @@ def server(scratch, *arguments, program="jupyter-lab"):
     finally:
         process.terminate()
         process.wait()
+
+
+def python_without_the_package(prefix):
+    """An environment with JupyterLab and ipywidgets' own front end, whose kernel is this environment's."""
+    venv.create(prefix, symlinks=True)
+    # The .pth files of a folder that is itself named in one are not read, which hides the editable install.
+    next(prefix.glob("lib/*/site-packages")).joinpath("libraries.pth").write_text(sysconfig.get_path("purelib"))
+    for shared in ("lab", "labextensions/@jupyter-widgets"):
+        (link := prefix / "share/jupyter" / shared).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(Path(sys.prefix, "share/jupyter", shared))
+    (kernel := prefix / "share/jupyter/kernels/python3").mkdir(parents=True)
+    start = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    (kernel / "kernel.json").write_text(json.dumps({"argv": start, "display_name": "Python 3", "language": "python"}))
+    return str(prefix / "bin/python")

@@ -6,7 +6,6 @@ import shutil
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import notebook_slurm as ns
@@ -16,17 +15,14 @@ from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.store import lines, states
 from notebook_slurm.store.folder import FORMAT, RunFolder
 from notebook_slurm.store.history import History
-from notebook_slurm.store.metrics import Metrics, MetricsWriter
+from notebook_slurm.store.metrics import Metrics, MetricsWriter, Series
 from notebook_slurm.store.states import JobView
-from notebook_slurm.views import charts, logs
-
-FORMAT_1 = Path(__file__).parent / "formats/1"
+from tests.folders import released_copy
 
 
 @pytest.fixture
 def released():
-    """A run folder as format 1 was first written. It must open in every later release."""
-    return Path(shutil.copytree(FORMAT_1, "slurm_runs/net-0001")).absolute()
+    return released_copy()
 
 
 def test_format_1_opens_whole(released):
@@ -98,7 +94,7 @@ def test_a_torn_line_loses_only_itself():
 
 
 def test_metrics_keep_one_value_a_step_across_a_rewind():
-    writer, reader = MetricsWriter(Path("metrics").absolute()), Metrics(Path("metrics"))
+    writer, reader = MetricsWriter(Path("metrics").absolute()), Metrics(Path("metrics"), Series)
     for step in (1, 2, 3, 4):
         writer.add(step, {"loss": step})
     writer.rewind(2)
@@ -107,21 +103,3 @@ def test_metrics_keep_one_value_a_step_across_a_rewind():
     writer.flush()
     reader.refresh()
     assert (list(reader.series["loss"].steps), list(reader.series["loss"].values)) == ([1, 2, 3], [1, 20, math.inf])
-
-
-def test_thinning_keeps_spikes_and_gaps():
-    values = np.zeros(100_003)
-    values[[777, 50_000, 90_001]] = 9, np.nan, -9
-    steps, kept = charts.thin(np.arange(len(values)), values)
-    assert len(kept) < 700
-    assert {777, 50_000, 90_001, 100_002} <= set(steps)
-
-
-def test_a_tail_is_bounded_and_its_html_is_text(released):
-    tail = logs.Tail(History(RunFolder(released)))
-    with (released / "logs/rank-0.log").open("ab") as log:
-        log.write(b"filler\n" * 100_000 + b"1%\r2%\r\n\x1b[2K\x1b[31m<b>\x1b[0m\x1b]8;;javascript:x\x07\xff\n5%\r6%")
-    assert tail.refresh()
-    assert len(tail.lines) == 201
-    assert tail.lines[-3:] == ["2%", "\x1b[31m<b>\x1b[0m\ufffd", "6%"]
-    assert logs.to_html(tail.lines[-2:-1]).endswith('">&lt;b&gt;</span>\ufffd')

@@ -11,6 +11,7 @@ from notebook_slurm.cluster import settings
 from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.store import index
 from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.states import LIVE
 
 _known: dict[Path, Run] = {}
 _lock = threading.Lock()
@@ -23,6 +24,10 @@ def open_run(folder: RunFolder) -> Run:
         return _known[folder.path]
 
 
+def count_opened() -> int:
+    return len(_known)
+
+
 def _all_runs() -> list[Run]:
     found = []
     for folder in index.folders(also_in=settings.root(settings.resolve({}))):
@@ -33,9 +38,7 @@ def _all_runs() -> list[Run]:
 
 
 def _bring_up_to_date(found: list[Run]) -> None:
-    for run in found:
-        run.tracker.refresh()
-    live = [run.tracker for run in found if run.tracker.is_live]
+    live = [run.tracker for run in found if run.tracker.refresh().state in LIVE]
     watcher.query([tracker for tracker in live if not tracker.was_queried and not tracker.stale])
     for tracker in live:
         watcher.watch(tracker)

@@ -12,14 +12,12 @@ from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.errors import RunFailed, UsageError
 from notebook_slurm.store import checkpoints, states
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.views import logs
+from notebook_slurm.views import curves, logs
 from notebook_slurm.views import summary as summaries
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-    from notebook_slurm.views.charts import Curves
 
 
 class Run:
@@ -59,7 +57,7 @@ class Run:
     @property
     def step(self) -> int:
         """The latest optimizer step."""
-        return self.tracker.metrics().step
+        return self.tracker.progress().step
 
     @property
     def history(self) -> list[str]:
@@ -80,37 +78,43 @@ class Run:
         """A row per step, with `step` and a column per metric."""
         import pandas as pd
 
-        with self.tracker.lock:
+        with self.tracker.metrics() as metrics:
             columns = {
                 "step (logged)" if name == "step" else name: pd.Series(
                     series.values.tolist(), series.steps.tolist(), dtype=float
                 )
-                for name, series in self.tracker.metrics().series.items()
+                for name, series in metrics.series.items()
             }
         return pd.DataFrame(columns).sort_index().rename_axis("step").reset_index()
 
-    def summary(self) -> summaries.Summary:
+    def latest(self) -> dict[str, float]:
+        """The last value of each metric."""
+        with self.tracker.outlines() as outlines:
+            return {name: outline.points[-1][1] for name, outline in outlines.series.items() if outline.points}
+
+    def summary(self, brief: bool = False) -> summaries.Summary:
         """What the panel and `nbslurm show` say of the run."""
-        tracker = self.tracker
+        tracker, latest = self.tracker, {} if brief else self.latest()
         with tracker.lock:
-            return summaries.summarise(self._history, tracker.status, tracker.job, tracker.stale, tracker.metrics())
+            return summaries.summarise(
+                self._history, tracker.status, tracker.job, tracker.stale, tracker.progress(), latest
+            )
 
-    def curves_version(self) -> int:
-        """Changes whenever `curves` does."""
-        return self.tracker.metrics().version
-
-    def curves(self) -> Curves:
-        from notebook_slurm.views import charts
-
+    def charts_version(self) -> object:
+        """Changes whenever `charts` does, and is quick to ask for."""
         with self.tracker.lock:
+            return self.tracker.progress().version, len(self._history.attempts), tuple(self._history.checkpoints)
+
+    def charts(self) -> list[curves.Chart]:
+        with self.tracker.outlines() as outlines, self.tracker.lock:
             self.tracker.refresh()
-            return charts.curves(self._history, self.tracker.metrics())
+            return curves.of_run(self._history, outlines)
 
     def plot(self) -> Figure:
         """The metrics' curves."""
         from notebook_slurm.views import charts
 
-        return charts.figure(self.curves())
+        return charts.figure(self.charts())
 
     def logs(self, rank: int | None = None) -> str:
         """All that one rank has printed, or that every rank has."""
@@ -172,6 +176,13 @@ class Run:
         """Drop the run now."""
         if self.state not in states.FINAL - {"paused"}:
             controls.halt(self.tracker, "cancel")
+
+    def stacks(self) -> str:
+        """Where each rank's Python is now, with its loader workers and trials. The work goes on."""
+        answer = controls.ask(self.tracker, "stacks")
+        if answer is None:
+            raise UsageError(f"Cannot show the stacks of {self.id}: the run is {self.state}.")
+        return str(answer["value"])
 
     def signal(self, name: str | int, rank: int | None = None) -> str:
         """Send a signal to the work's own handler, on one rank or all. Returns what became of it."""

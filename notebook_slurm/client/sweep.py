@@ -13,12 +13,11 @@ from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.shipping import recipe, snapshot
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.trials import Trial, Trials
+from notebook_slurm.views import curves
 
 if TYPE_CHECKING:
     import pandas as pd
     from ray.tune import ResultGrid
-
-    from notebook_slurm.views.charts import Curves
 
 
 class Sweep(Run):
@@ -62,14 +61,12 @@ class Sweep(Run):
                         rows.setdefault((trial.id, step), {"trial_id": trial.id, "step": step}).setdefault(name, value)
         return pd.DataFrame(list(rows.values()), columns=None if rows else ["trial_id", "step"])
 
-    def curves_version(self) -> int:
+    def charts_version(self) -> object:
         return self.read_trials().version
 
-    def curves(self) -> Curves:
-        from notebook_slurm.views import charts
-
+    def charts(self) -> list[curves.Chart]:
         with self.tracker.lock:
-            return charts.trial_curves(self.read_trials())
+            return curves.of_trials(self.read_trials())
 
     def _best(self) -> Trial:
         with self.tracker.lock:

@@ -3,8 +3,8 @@
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from notebook_slurm.client import verdicts
@@ -14,10 +14,12 @@ from notebook_slurm.store import states
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import History
 from notebook_slurm.store.lines import Follower
-from notebook_slurm.store.metrics import Metrics
+from notebook_slurm.store.metrics import Metrics, Progress, Series
+from notebook_slurm.store.outlines import Outlines
 from notebook_slurm.store.states import JobView, Status
 
 _LONGEST_REQUEUE_HOLD = 600
+_SUSPECT_SECONDS = 60
 
 
 class Tracker:
@@ -31,12 +33,16 @@ class Tracker:
         self.stale: str | None = None  # why the state may be out of date
         self.listeners: list[Callable[[], bool]] = []  # each returns whether to be called again
         self.was_queried = False
-        self.needs_query = True  # something happened whose outcome only Slurm knows
         self._lifted = 0  # the attempt
         self._requeue_seen: dict[int, float] = {}
-        self._metrics = Metrics(folder.metrics)
+        self._progress = Progress(folder.metrics)
+        self._metrics = Metrics(folder.metrics, Series)
+        self._outlines: Outlines | None = None
+        self._reading = threading.Lock()
+        self._suspect_until = 0.0
         self._job_log = Follower(folder.job_log(self.history.submission.number))
         self._phase = self._current_phase()
+        self.needs_query = not self.is_settled  # something happened whose outcome only Slurm knows
 
     def _current_phase(self) -> tuple[object, ...]:
         submission, attempt = self.history.submission, self.history.attempt
@@ -55,11 +61,31 @@ class Tracker:
     def is_on_slurm(self) -> bool:
         return not self.history.submission.local
 
-    def metrics(self) -> Metrics:
-        """Hold `lock` while reading them."""
+    @property
+    def is_settled(self) -> bool:
+        """Running, with nothing afoot that Slurm would know more of."""
+        attempt = self.history.attempt
+        is_calm = attempt is not None and not attempt.interrupted and not attempt.ended
+        return is_calm and self.status.state == "running" and time.monotonic() > self._suspect_until
+
+    def progress(self) -> Progress:
         with self.lock:
+            self._progress.refresh()
+            return self._progress
+
+    @contextmanager
+    def metrics(self) -> Iterator[Metrics[Series]]:
+        """Every value. Reading may take seconds, so it has a lock of its own."""
+        with self._reading:
             self._metrics.refresh()
-            return self._metrics
+            yield self._metrics
+
+    @contextmanager
+    def outlines(self) -> Iterator[Outlines]:
+        with self._reading:
+            self._outlines = self._outlines or Outlines(self.folder)
+            self._outlines.refresh()
+            yield self._outlines
 
     def refresh(self) -> Status:
         with self.lock:
@@ -78,10 +104,10 @@ class Tracker:
         if (phase := self._current_phase()) != self._phase:
             if phase[0] != self._phase[0]:
                 self.job, self._job_log = None, Follower(self.folder.job_log(self.history.submission.number))
-            self._phase, self.needs_query = phase, True
+            self._phase, self.needs_query = phase, self.needs_query or not self.is_settled
         # srun reports a task's death there, which saves waiting for the next query.
         if self.is_live and b"error" in self._job_log.read(at_most=1 << 12):
-            self.needs_query = True
+            self.needs_query, self._suspect_until = True, time.monotonic() + _SUSPECT_SECONDS
 
     def _check_local_job(self) -> None:
         submission = self.history.submission

@@ -1,12 +1,11 @@
 """What to conclude when a job is over and has not said how its run ended."""
 
 import time
-from pathlib import Path
 
 from notebook_slurm.cluster import slurm
 from notebook_slurm.store.history import History
-from notebook_slurm.store.lines import Follower
-from notebook_slurm.store.states import JobView, Status
+from notebook_slurm.store.lines import Follower, last_write
+from notebook_slurm.store.states import OUT_OF_MEMORY, JobView, Status
 
 LATE_SECONDS = 75  # NFS may show a file's last lines a minute late
 _PAUSES = {
@@ -16,10 +15,6 @@ _PAUSES = {
     "NODE_FAIL": "node failure",
     "BOOT_FAIL": "node failure",
 }
-
-
-def _last_write(*paths: Path) -> float:
-    return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
 
 
 def _interrupted(history: History, cause: str) -> Status:
@@ -41,12 +36,12 @@ def conclude(history: History, job: JobView | None) -> Status | None:
     if state in _PAUSES:
         return _interrupted(history, _PAUSES[state])
     if state == "OUT_OF_MEMORY":
-        return Status("failed", "out of memory: ask for more with --mem")
+        return Status("failed", OUT_OF_MEMORY)
     ended = attempt.ended if attempt else None
     if ended and ended["outcome"] == "terminated":
         return _interrupted(history, slurm.cause_in_log(log) or ended["cause"])
     if not submission.local and state != "FAILED":
-        over_since = _last_write(folder.requests, folder.events, folder.metrics, log_file, folder.log(0))
+        over_since = last_write(folder.requests, folder.events, folder.metrics, log_file, folder.log(0))
         if time.time() - max(over_since, (job and job.end) or 0) < LATE_SECONDS:
             return None
     if job is None and (cause := slurm.cause_in_log(log)):

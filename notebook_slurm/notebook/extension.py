@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
 
+from notebook_slurm.notebook import execution
+
 if TYPE_CHECKING:
     from notebook_slurm.client.run import Run
 
@@ -65,6 +67,21 @@ class SlurmMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_magic
+    def slurm_panel(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
+        """Show all your runs, to filter, choose, control and compare.
+
+        %slurm_panel
+        %slurm_panel resnet running                # with these words in the filter
+        """
+        from notebook_slurm.notebook import panel, words
+
+        parsed = words.Line(self.shell, line, local_ns, SlurmMagics.slurm_panel.__doc__)
+        if not parsed.answered_help():
+            panel.show_all(" ".join(str(parsed.expand("", word)) for word in parsed.words))
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
     def slurm_config(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
         """Set default options for this kernel, or show what is set and where.
 
@@ -85,5 +102,7 @@ def _display_run(run: "Run") -> None:
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
     shell.register_magics(SlurmMagics)
+    shell.events.register("pre_run_cell", execution.begin)
+    execution.begin_late(shell)
     formatters: Any = shell.display_formatter
     formatters.ipython_display_formatter.for_type_by_name("notebook_slurm.client.run", "Run", _display_run)

@@ -13,9 +13,11 @@ from notebook_slurm.runtime.clock import Clock, slurm_deadline
 from notebook_slurm.runtime.ending import Ending
 from notebook_slurm.runtime.hub import Hub
 from notebook_slurm.runtime.journal import Journal
+from notebook_slurm.runtime.metering import Meter, keep_outlines
 from notebook_slurm.runtime.ranks import Ranks
 from notebook_slurm.runtime.saving import Save, Saver, SignalSaver, StepSaver
 from notebook_slurm.runtime.signals import Delivery, Signals
+from notebook_slurm.runtime.stacks import StackRequests
 from notebook_slurm.runtime.wire import Message
 from notebook_slurm.store.lines import Record
 from notebook_slurm.store.states import CANNOT_SAVE
@@ -60,6 +62,7 @@ class Leader:
         local_deadline = self._attempt.time + limit if limit else None
         self._clock = Clock(journal, local_deadline if submission.local else slurm_deadline(journal))
 
+        self._meter, self._stacks = Meter(history), StackRequests(journal)
         self._shared: list[Message] = []
         self._requests_read = 0
         self._checkpoint_requests: list[str] = []
@@ -75,6 +78,7 @@ class Leader:
         self._killed_time: float | None = None
 
     def run(self) -> None:
+        keep_outlines(self._history)
         began, polled = time.monotonic(), 0.0
         while not self._is_over():
             for role, rank, message in self._hub.listen(POLL_SECONDS / 2):
@@ -85,10 +89,12 @@ class Leader:
             if self._ranks.all_joined:
                 self._read_requests()
                 self._report_signals()
+                self._stacks.tick()
                 self._keep_saving()
             elif time.monotonic() - began > (LAST_JOIN_SECONDS if self._terminated else JOIN_SECONDS):
                 self._kill_in(0)
             self._enforce_deadlines()
+        self._meter.write()
         status = endings.conclude(self._journal, self._ending())
         self._hub.tell("supervisor", "exit", status=status)
 
@@ -114,6 +120,10 @@ class Leader:
             case "hello" if role == "worker":
                 for shared in self._shared:
                     self._hub.tell(role, ranks=[rank], **shared)
+            case "usage" | "allocated":
+                self._meter.hear(rank, message)
+            case "stacks":
+                self._stacks.hear(message["id"], rank, message["text"])
             case "saved":
                 self._steps.saved(rank, message)
             case "record" if message["record"]["type"] == "note":
@@ -166,6 +176,9 @@ class Leader:
             ranks = None if request["rank"] is None else [request["rank"]]
             self._signal_requests.append((request["id"], self._signals.deliver(request["name"], ranks)))
             self._signals.announce(request["name"])
+        elif action == "stacks":
+            self._stacks.begin(request["id"])
+            self._hub.tell("supervisor", "stacks", id=request["id"])
         elif action == "stop_trial":
             self._hub.tell("worker", "ask", [0], request=request)
         elif not self._history.can_save:

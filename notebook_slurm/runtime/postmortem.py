@@ -12,6 +12,7 @@ from pathlib import Path
 
 from notebook_slurm.shipping import cells
 from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.states import OUT_OF_MEMORY
 
 _SAMPLE_SECONDS = 0.2
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -51,7 +52,7 @@ class Postmortem:
     def explain(self, code: int) -> dict[str, str]:
         if code == -signal.SIGKILL and _kills_for_memory() != self._kills_before:
             stack = self._stack(self._last_seen, "Stack as its memory last grew")
-            return {"cause": "out of memory: ask for more with --mem", "traceback": stack}
+            return {"cause": OUT_OF_MEMORY, "traceback": stack}
         cause = f"the process exited with status {code} before its work was done"
         if code < 0:
             cause = f"killed by signal {-code} ({signal.strsignal(-code)})"
@@ -59,20 +60,27 @@ class Postmortem:
 
     def _stack(self, file: int, title: str) -> str:
         main_thread = os.fsdecode(os.pread(file, 1 << 20, 0)).rpartition("(most recent call first)")[2]
-        frames = _FRAME.findall(main_thread)
-        if self._folder.cells.exists():
-            cells.install(self._folder.cells)
-        summaries = [
-            traceback.FrameSummary(source, int(line), name, line=linecache.getline(source, int(line)))
-            for source, line, name in reversed(frames)
-        ]
-        return f"{title} (most recent call last):\n{format_frames(summaries)}" if frames else ""
+        frames = parse_frames(main_thread, self._folder)
+        return f"{title} (most recent call last):\n{format_frames(frames)}" if frames else ""
+
+
+def parse_frames(dump: str, folder: RunFolder) -> list[traceback.FrameSummary]:
+    """One thread of faulthandler's, with its source lines, outermost first."""
+    if folder.cells.exists():
+        cells.install(folder.cells)
+    return [
+        traceback.FrameSummary(source, int(line), name, line=linecache.getline(source, int(line)))
+        for source, line, name in reversed(_FRAME.findall(dump))
+    ]
 
 
 def format_frames(frames: list[traceback.FrameSummary]) -> str:
     return "".join(traceback.StackSummary.from_list(without_ours(frames)).format())
 
 
+def is_ours(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith((str(Path(__file__).parents[1]) + os.sep, "<frozen runpy>"))
+
+
 def without_ours(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    ours = (str(Path(__file__).parents[1]) + os.sep, "<frozen runpy>")
-    return [frame for frame in frames if not frame.filename.startswith(ours)] or frames
+    return [frame for frame in frames if not is_ours(frame)] or frames

@@ -6,14 +6,16 @@ import select
 import shutil
 import signal
 import sys
+import threading
 import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.runtime import opening, worker
+from notebook_slurm.runtime import metering, opening, worker
 from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.runtime.postmortem import Postmortem
+from notebook_slurm.runtime.stacks import Stacks
 from notebook_slurm.runtime.task import Task, scratch_folder
 from notebook_slurm.runtime.wire import Wire
 from notebook_slurm.store.folder import RunFolder
@@ -50,13 +52,15 @@ def main(run_path: str, submission: int) -> int:
     # Orphans of the work come to us, so that none outlives the job.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     wire, workers_wire = (Wire.join(attempt, role, task.rank) for role in ("supervisor", "worker"))
-    postmortem = Postmortem(history.folder)
+    postmortem, stacks = Postmortem(history.folder), Stacks(history.folder)
     if (worker_pid := os.fork()) == 0:
         wire.socket.close()
+        stacks.arm()
         return worker.main(history, task, workers_wire, postmortem)
     workers_wire.socket.close()
+    metering.measure_task(wire, history, task)
     try:
-        return Supervisor(wire, worker_pid, leader_pid, postmortem, log).run()
+        return Supervisor(wire, worker_pid, leader_pid, postmortem, stacks, log).run()
     finally:
         shutil.rmtree(scratch_folder(attempt, task), ignore_errors=True)
 
@@ -73,11 +77,14 @@ def _lead(journal: Journal, ports: opening.Ports) -> None:
 
 
 class Supervisor:
-    def __init__(self, wire: Wire, worker_pid: int, leader_pid: int | None, postmortem: Postmortem, log: Path):
+    def __init__(
+        self, wire: Wire, worker_pid: int, leader_pid: int | None, postmortem: Postmortem, stacks: Stacks, log: Path
+    ):
         self._wire = wire
         self._worker_pid: int | None = worker_pid
         self._leader_pid = leader_pid
         self._postmortem = postmortem
+        self._stacks = stacks
         self._log = log
         self._log_size = 0
 
@@ -98,12 +105,19 @@ class Supervisor:
                 for message in self._wire.receive() if self._wire.socket.fileno() in ready else []:
                     if message["type"] == "exit":
                         return int(message["status"])
-                    self._kill_work()
+                    if message["type"] == "stacks":
+                        threading.Thread(target=self._send_stacks, args=[message["id"]], daemon=True).start()
+                    else:
+                        self._kill_work()
             print("[nbslurm] lost the connection to rank 0", file=sys.stderr)
             return 1
         finally:
             signal.pthread_sigmask(signal.SIG_BLOCK, _RELAYED)
             self._kill_work()
+
+    def _send_stacks(self, request: str) -> None:
+        pid = self._worker_pid
+        self._wire.send("stacks", id=request, text=self._stacks.take(pid) if pid else "")
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):

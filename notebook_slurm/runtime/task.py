@@ -6,7 +6,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from notebook_slurm.store.history import Attempt, History
+from notebook_slurm.store.history import Attempt, History, Submission
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,14 @@ class Task:
         numbers = (int(env.get(f"SLURM_{name}", 0)) for name in ("RESTART_COUNT", "PROCID", "LOCALID", "NODEID"))
         restart, rank, local_rank, node_rank = numbers
         return cls(env["SLURM_JOB_ID"], restart, rank, local_rank, node_rank, env["SLURM_JOB_NODELIST"])
+
+
+def node_share(submission: Submission) -> tuple[int, int]:
+    """The CPUs and the bytes that the job has on this node; 0 bytes where nothing limits them."""
+    env = {} if submission.local else os.environ
+    asked = submission.options.get("cpus_per_task", 0) * submission.tasks // submission.nodes
+    cpus = int(env.get("SLURM_CPUS_ON_NODE", asked or len(os.sched_getaffinity(0))))
+    return cpus, (int(env.get("SLURM_MEM_PER_NODE", 0)) or int(env.get("SLURM_MEM_PER_CPU", 0)) * cpus) << 20
 
 
 def scratch_folder(attempt: Attempt, task: Task) -> Path:

@@ -8,6 +8,7 @@ import sys
 import traceback
 import types
 
+from notebook_slurm.runtime import displaying
 from notebook_slurm.runtime import postmortem as postmortems
 from notebook_slurm.runtime.forking import guard_forks
 from notebook_slurm.runtime.link import SHIELDED, Interrupted, Link
@@ -44,6 +45,7 @@ def _prepare(history: History, task: Task) -> None:
     sys.argv = [""]
     shield_loader_workers(SHIELDED)
     guard_forks()
+    displaying.capture(history.folder)
 
 
 def describe(error: BaseException) -> dict[str, str]:

@@ -8,13 +8,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from notebook_slurm.errors import UsageError
 from notebook_slurm.store import lines
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -36,26 +37,39 @@ class Spec:
     format: int = FORMAT
 
 
+def _entry(name: str) -> "cached_property[Path]":
+    """Made when first used, since a list of runs opens thousands of folders and few of their files."""
+    return cached_property(lambda folder: folder.path / name)
+
+
 class RunFolder:
+    spec_file = _entry("run.json")
+    payload = _entry("payload.pkl")
+    layers = _entry("layers.pkl")
+    cells = _entry("cells.json")
+    code = _entry("code")
+    script = _entry("script.py")
+    requests = _entry("requests.jsonl")
+    events = _entry("events.jsonl")
+    metrics = _entry("metrics.jsonl")
+    outlines = _entry("outlines.json")
+    usage = _entry("usage.jsonl")
+    displays = _entry("displays.jsonl")
+    displayed = _entry("displays")
+    trials = _entry("trials.jsonl")
+    experiment = _entry("tune")
+    checkpoints = _entry("checkpoints")
+    jobs = _entry("jobs")
+    logs = _entry("logs")
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = path.name
-        self.spec_file = path / "run.json"
-        self.payload = path / "payload.pkl"
-        self.layers = path / "layers.pkl"
-        self.cells = path / "cells.json"
-        self.code = path / "code"
-        self.script = path / "script.py"
-        self.requests = path / "requests.jsonl"
-        self.events = path / "events.jsonl"
-        self.metrics = path / "metrics.jsonl"
-        self.trials = path / "trials.jsonl"
-        self.experiment = path / "tune"
-        self.checkpoints = path / "checkpoints"
-        self.jobs = path / "jobs"
-        self.logs = path / "logs"
-        # Shared by the runs of one user, so a root that a group writes to stays private.
-        self.data = path.parent / f".data-{os.getuid()}"
+
+    @property
+    def data(self) -> Path:
+        """Shared by the runs of one user, so a root that a group writes to stays private."""
+        return self.path.parent / f".data-{os.getuid()}"
 
     @classmethod
     def propose(cls, root: Path, name: str) -> "RunFolder":
@@ -70,7 +84,7 @@ class RunFolder:
         for directory in (self.code, self.checkpoints, self.jobs, self.logs):
             directory.mkdir()
         # NFS remembers that a name was missing, so whatever is polled exists from the start.
-        for file in (self.requests, self.events, self.metrics, self.trials):
+        for file in (self.requests, self.events, self.metrics, self.trials, self.usage, self.displays):
             file.touch()
         (self.path / ".gitignore").write_text("*\n")
 
@@ -115,9 +129,13 @@ class RunFolder:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
+    @property
+    def is_own(self) -> bool:
+        return self.path.stat().st_uid == os.getuid()
+
     def require_own(self) -> None:
         """Unpickling runs code, so it is only done on the user's own files."""
-        if self.path.stat().st_uid != os.getuid():
+        if not self.is_own:
             raise UsageError(f"{self.path} belongs to another user, so nothing in it is loaded or changed.")
 
 

@@ -76,17 +76,18 @@ class History:
         self.attempts_that_saved: set[int] = set()
         self.longest_save = 0.0
         self.highest_submission = 0
+        self.version = 0
         self._journals = [Follower(folder.requests), Follower(folder.events)]
         self._job_ids: dict[int, str] = {}
         self.refresh()
 
-    def refresh(self) -> bool:
-        records = [record for journal in self._journals for record in journal.records()]
-        for record in records:
-            self._apply(record)
+    def refresh(self) -> None:
+        for journal in self._journals:
+            for record in journal.records():
+                self._apply(record)
+                self.version += 1
         for number, submission in self.submissions.items():
             submission.job_id = self._job_ids.get(number)
-        return bool(records)
 
     def _apply(self, record: Record) -> None:
         fields = {key: value for key, value in record.items() if key != "type"}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -27,9 +28,10 @@ def remember(root: Path) -> None:
 def folders(also_in: Path) -> Iterator[RunFolder]:
     """The user's own runs, in every known root."""
     for root in dict.fromkeys([also_in, *_roots()]):
-        for spec_file in root.glob("*/run.json"):
-            try:
-                if spec_file.stat().st_uid == os.getuid():
-                    yield RunFolder(spec_file.parent)
-            except OSError:
-                continue
+        with suppress(OSError), os.scandir(root) as entries:
+            for entry in entries:
+                # The folder's own owner: in a shared root, someone else's may hold links to the user's files.
+                with suppress(OSError):
+                    is_own = entry.stat(follow_symlinks=False).st_uid == os.getuid()
+                    if is_own and os.path.exists(f"{entry.path}/run.json"):
+                        yield RunFolder(root / entry.name)

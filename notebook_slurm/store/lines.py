@@ -4,12 +4,14 @@ import ctypes
 import fcntl
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
 
 
+_PORTION = 1 << 20
 _libc = ctypes.CDLL(None)
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_SIZE = 0x1000, 0x2000, 0x200
 
@@ -32,35 +34,58 @@ def append(path: Path, *records: Record, lock: bool = False) -> None:
         file.write(b"\n" * torn + data)
 
 
+def last_write(*paths: Path) -> float:
+    return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
+
+
 class Follower:
     """Reads what was added to a file since the last call."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offset = 0
+        self.has_skipped = False  # in the last read
 
-    def read(self, at_most: int | None = None) -> bytes:
-        """The new bytes, or only their end. Reopens by name, which is when NFS looks for changes."""
+    def read(self, at_most: int | None = None, portion: int = -1) -> bytes:
+        """The new bytes, or `at_most` of their end, or their first `portion`.
+
+        Reopens by name, which is when NFS looks for changes.
+        """
         try:
-            with self.path.open("rb", buffering=0) as file:
+            with open(self.path, "rb", buffering=0) as file:
                 _ask_the_server(file.fileno())
-                if at_most is not None:
-                    self.offset = max(self.offset, os.fstat(file.fileno()).st_size - at_most)
+                start = 0 if at_most is None else os.fstat(file.fileno()).st_size - at_most
+                self.offset, self.has_skipped = max(self.offset, start), start > self.offset
                 file.seek(self.offset)
-                data = file.readall()
+                data = file.read(portion)
         except FileNotFoundError:
             return b""
         self.offset += len(data)
         return data if at_most is None else data[-at_most:]
 
-    def records(self) -> list[Record]:
+    def records(self, at_most: int | None = None) -> list[Record]:
         """The new whole JSON lines; torn ones are passed over."""
-        whole, _, unfinished = self.read().rpartition(b"\n")
+        return self._parse(self.read(at_most))
+
+    def each_record(self) -> Iterator[Record]:
+        """The same, of a file that may be too large to hold."""
+        portion = _PORTION
+        while True:
+            before, data = self.offset, self.read(portion=portion)
+            yield from self._parse(data)
+            if len(data) < portion:
+                return
+            portion *= 2 if self.offset == before else 1
+
+    def _parse(self, data: bytes) -> list[Record]:
+        whole, _, unfinished = data.rpartition(b"\n")
         self.offset -= len(unfinished)
         records = []
-        for line in whole.splitlines():
+        for line in whole.decode(errors="replace").split("\n") if whole else ():
             try:
-                records.append(json.loads(line))
+                record = json.loads(line)
             except ValueError:
                 continue
+            if isinstance(record, dict):
+                records.append(record)
         return records

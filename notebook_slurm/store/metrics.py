@@ -4,16 +4,17 @@ import threading
 import time
 from array import array
 from bisect import bisect_right
-from collections import deque
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import SupportsFloat
+from typing import Generic, Protocol, SupportsFloat, TypeVar
 
 from notebook_slurm.store import lines
 from notebook_slurm.store.lines import Follower, Record
 
 FLUSH_SECONDS = 0.2
+_WINDOWS = (1 << 12, 1 << 17, 1 << 23)  # a line holds all that was logged between two flushes
 
 
 class MetricsWriter:
@@ -79,34 +80,66 @@ class Series:
         del self.steps[index:], self.values[index:]
 
 
-class Metrics:
-    def __init__(self, path: Path) -> None:
-        self._file = Follower(path)
-        self._recent: deque[tuple[float, int]] = deque(maxlen=50)
-        self.series: dict[str, Series] = {}
-        self.progress: Record = {}
-        self.version = 0
+class Values(Protocol):
+    def put(self, step: int, value: float) -> None: ...
+    def drop_after(self, step: int) -> None: ...
+
+
+Kept = TypeVar("Kept", bound=Values)
+
+
+class Metrics(Generic[Kept]):
+    """Every metric's values, each in a `kind`."""
+
+    def __init__(self, path: Path, kind: Callable[[], Kept]) -> None:
+        self.file = Follower(path)
+        self.series: defaultdict[str, Kept] = defaultdict(kind)
 
     def refresh(self) -> None:
-        for record in self._file.records():
-            self.version += 1
+        for record in self.file.each_record():
             if "rewind" in record:
                 for series in self.series.values():
                     series.drop_after(record["rewind"])
-                self.progress = {**self.progress, "step": record["rewind"]}
-                self._recent.clear()
-                continue
-            for name, points in record["series"].items():
-                series = self.series.get(name) or self.series.setdefault(name, Series())
+            for name, points in record.get("series", {}).items():
+                put = self.series[name].put
                 for step, value in points:
-                    series.put(step, value)
-            if record["progress"]:
-                self.progress = record["progress"]
+                    put(step, value)
+
+
+class Progress:
+    """How far the work is. Only the file's end is read, however long the run."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = Follower(path)
+        self._recent: deque[tuple[float, int]] = deque(maxlen=50)
+        self.latest: Record = {}
+        self.time = 0.0
+
+    def refresh(self) -> None:
+        start = self._file.offset
+        for window in _WINDOWS:
+            self._file.offset = start
+            records = self._file.records(at_most=window)
+            if not self._file.has_skipped or any(record.get("progress") for record in records):
+                break
+        if self._file.has_skipped:  # a requeue may lie in between
+            self._recent.clear()
+        for record in records:
+            self.time = record.get("time", self.time)
+            if "rewind" in record:
+                self.latest = {**self.latest, "step": record["rewind"]}
+                self._recent.clear()
+            elif record.get("progress"):
+                self.latest = record["progress"]
                 self._recent.append((record["time"], self.step))
 
     @property
+    def version(self) -> int:
+        return self._file.offset
+
+    @property
     def step(self) -> int:
-        return int(self.progress.get("step", 0))
+        return int(self.latest.get("step", 0))
 
     @property
     def steps_per_second(self) -> float | None:

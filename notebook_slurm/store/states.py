@@ -6,6 +6,7 @@ from notebook_slurm.store.history import History
 
 LIVE = frozenset({"pending", "running", "requeuing"})
 FINAL = frozenset({"paused", "completed", "stopped", "failed", "cancelled"})
+OUT_OF_MEMORY = "out of memory: ask for more with --mem"
 CANNOT_SAVE = "this work has no way to save: loop over job.steps(), or set save_signal"
 
 
@@ -60,6 +61,7 @@ def refusal(history: History, state: str, action: str) -> str | None:
     applies_to = {
         "checkpoint": {"running"},
         "signal": {"running"},
+        "stacks": {"running"},
         "stop_trial": {"running"},
         "resume": FINAL - {"completed"},
         "stop": LIVE | {"paused"},
@@ -68,6 +70,6 @@ def refusal(history: History, state: str, action: str) -> str | None:
     if state not in applies_to.get(action, LIVE):
         way_on = "; to train further, fit again with ckpt_path=run.checkpoints[-1]"
         return f"the run is {state}" + way_on * ((action, state, history.spec.kind) == ("resume", "completed", "fit"))
-    if state == "running" and action not in ("signal", "cancel") and not history.can_save:
+    if state == "running" and action not in ("signal", "stacks", "cancel") and not history.can_save:
         return CANNOT_SAVE
     return None

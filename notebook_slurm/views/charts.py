@@ -1,117 +1,186 @@
-"""The metrics' curves, drawn without pyplot so that any thread can."""
+"""Charts, drawn without pyplot so that any thread can."""
 
+import functools
 import io
 import math
 import re
+import threading
 from dataclasses import dataclass
-from typing import Any
+from html import escape
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
-from notebook_slurm.store.history import History
-from notebook_slurm.store.metrics import Metrics
-from notebook_slurm.store.trials import Trials
+from notebook_slurm.store.outlines import thin
+from notebook_slurm.views.curves import Chart, Line
 
-_BUCKETS = 300
 _COLUMNS = 3
-_MOST_TRIALS = 60
+_FEW_POINTS = 30
+_LEGEND_ENTRIES = 12
+_LARGEST = 1e150  # beyond it matplotlib's arithmetic on the limits overflows
 _INK = "#666667"  # replaced in the SVG by the page's own text colour
-_COLOURS = ("#2f7ed8", "#e8562a", "#2ca05a", "#9467bd", "#8c6d31", "#17a2b8")
-_STAGE = re.compile(r"^(train(ing)?|val(id(ation)?)?|test)[_/.-]|[_/.-](train|val|test|step|epoch)$")
-
-Points = tuple[NDArray[np.int64], NDArray[np.float64]]
-
-
-@dataclass
-class Curves:
-    charts: dict[str, dict[str, Points]]  # by title, then by metric
-    resumes: list[int]
-    are_trials: bool = False  # then the first line of each chart is the best trial's
+_REQUEUE, _CHECKPOINT, _NAN = "#e0a030", "#2ca05a", "#e53935"
+_drawing = threading.Lock()
+Array = NDArray[np.float64]
 
 
-def thin(steps: NDArray[np.int64], values: NDArray[np.float64]) -> Points:
-    """Keeps each stretch's lowest and highest point, so that spikes and gaps stay."""
-    if len(steps) <= 2 * _BUCKETS:
-        return steps.copy(), values.copy()
-    width = math.ceil(len(steps) / _BUCKETS)
-    rows = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
-    starts = np.arange(len(rows)) * width
-    kept = np.unique(np.r_[starts + rows.argmin(axis=1), starts + rows.argmax(axis=1), len(steps) - 1])
-    return steps[kept], values[kept]
+@dataclass(frozen=True)
+class Look:
+    smoothing: float = 0
+    log_scale: bool = False
 
 
-def curves(history: History, metrics: Metrics) -> Curves:
-    """A copy that can be drawn without a lock. `train_loss` and `val_loss` share a chart, and loss comes first."""
-    charts: dict[str, dict[str, Points]] = {}
-    for name, series in sorted(metrics.series.items(), key=lambda item: "loss" not in item[0].lower()):
-        if series.steps and name != "step":
-            title = _STAGE.sub("", _STAGE.sub("", name)) or name
-            charts.setdefault(title, {})[name] = thin(np.array(series.steps), np.array(series.values))
-    return Curves(charts, [attempt.resumes_step for attempt in history.attempts if attempt.resumes])
+def smoothed(means: Array, counts: Array, smoothing: float) -> Array:
+    """A moving average with no bias towards zero. A long curve is smoothed as if it had a thousand points."""
+    decays = smoothing ** (counts / max(counts.sum() / 1000, 1))
+    total = weight = 0.0
+    result = []
+    for mean, decay in zip(means.tolist(), decays.tolist(), strict=True):
+        if math.isfinite(mean):
+            total, weight = total * decay + mean * (1 - decay), weight * decay + (1 - decay)
+        result.append(total / weight if weight and math.isfinite(mean) else math.nan)
+    return np.array(result)
 
 
-def trial_curves(trials: Trials) -> Curves:
-    """A chart for each metric, the sweep's own first, with a line for each trial."""
-    charts: dict[str, dict[str, Points]] = {trials.metric: {}} if trials.metric else {}
-    in_order = {trial.id: trial for trial in [*trials.ranked(), *trials.each.values()]}
-    for trial in list(in_order.values())[:_MOST_TRIALS]:
-        for name, series in trial.series.items():
-            charts.setdefault(name, {})[trial.id] = thin(np.array(series.steps), np.array(series.values))
-    return Curves({name: lines for name, lines in charts.items() if lines}, [], are_trials=True)
+def _draw_line(axes: Axes, line: Line, look: Look) -> Line2D:
+    steps, values, means, counts = np.array(thin(line.points), dtype=float).reshape(-1, 4).T
+    is_finite, is_short = np.isfinite(values), len(steps) <= _FEW_POINTS
+    values = np.where(is_finite, values.clip(-_LARGEST, _LARGEST), np.nan)
+    plot = functools.partial(axes.plot, steps, color=line.colour, scalex=False, scaley=False)
+    if not is_finite.all():
+        _mark(axes, steps[~is_finite], 0.97, "x", _NAN)
+    if look.smoothing and not is_short:
+        plot(values, lw=0.8, alpha=0.2)
+        values = smoothed(np.where(is_finite, means.clip(-_LARGEST, _LARGEST), np.nan), counts, look.smoothing)
+    return plot(
+        values,
+        lw=1 if line.is_faint or (len(steps) > 300 and not look.smoothing) else 1.5,
+        ls="--" if line.is_dashed else "-",
+        alpha=0.4 if line.is_faint else 1,
+        zorder=2 if line.is_faint else 3,
+        marker="o" if is_short else "",
+        markevery=[-1] if line.is_faint else None,
+        ms=3,
+    )[0]
 
 
-def _draw_trials(axes: Axes, title: str, lines: dict[str, Points]) -> None:
-    for index, (steps, values) in enumerate(lines.values()):
-        look: dict[str, Any] = {"color": _COLOURS[0], "lw": 1, "alpha": 0.45}
-        if index == 0:
-            look = {"color": _COLOURS[1], "lw": 2, "zorder": 3}
-        axes.plot(steps, values, marker="o", ms=3, markevery=[-1], **look)
-    axes.set_title(title, loc="left", color=_INK, size=10, parse_math=False)
+def _mark(axes: Axes, steps: Array, height: float, marker: str, colour: str) -> None:
+    place = axes.get_xaxis_transform()
+    axes.add_line(Line2D(steps, [height] * len(steps), ls="", marker=marker, ms=5, color=colour, transform=place))
 
 
-def _draw_metrics(axes: Axes, title: str, lines: dict[str, Points]) -> None:
-    handles = []
-    for index, (steps, values) in enumerate(lines.values()):
-        marker = "o" if len(steps) <= 30 else ""
-        handles += axes.plot(steps, values, color=_COLOURS[index % len(_COLOURS)], lw=1.2, marker=marker, ms=3)
-    axes.set_title(next(iter(lines)) if len(lines) == 1 else title, loc="left", color=_INK, size=10, parse_math=False)
-    if len(lines) > 1:
-        legend = axes.legend(handles, list(lines), loc="best", frameon=False, fontsize=8, labelcolor=_INK)
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+def _draw(axes: Axes, chart: Chart, look: Look) -> list[Line2D]:
+    handles = [_draw_line(axes, line, look) for line in chart.lines]
+    for step in chart.requeues:
+        axes.add_line(Line2D([step] * 2, [0, 1], color=_REQUEUE, ls=":", lw=1.2, transform=axes.get_xaxis_transform()))
+    _mark(axes, np.array(chart.checkpoints, dtype=float), 0.02, "^", _CHECKPOINT)
+    values = np.concatenate(
+        [np.asarray(each.get_ydata()) for each in axes.lines if each.get_transform() is axes.transData]
+    )
+    is_log = look.log_scale and bool((values > 0).any())
+    _set_limits(axes, chart, values[values > 0] if is_log else values[np.isfinite(values)], is_log)
+    return handles
 
 
-def figure(drawn: Curves, most: int | None = None) -> Figure:
-    charts = list(drawn.charts.items())[:most]
+def _set_limits(axes: Axes, chart: Chart, values: Array, is_log: bool) -> None:
+    ends = [line.points[end][0] for line in chart.lines if line.points for end in (0, -1)] or [0]
+    margin = (max(ends) - min(ends)) * 0.03 or 1
+    axes.set_xlim(min(ends) - margin, max(ends) + margin)
+    scaled = np.log10(values) if is_log else values
+    low, high = (scaled.min(), scaled.max()) if len(scaled) else (0, 1)
+    margin = max((high - low) * 0.07, abs(high) * 1e-6) if high > low else abs(high) * 0.1 or 1
+    axes.set_ylim(1, 2)  # valid on both scales, while the scale changes
+    if axes.get_yscale() != (scale := "log" if is_log else "linear"):
+        axes.set_yscale(scale, **({"nonpositive": "mask"} if is_log else {}))
+    axes.set_ylim(*(10 ** max(each, -300) if is_log else each for each in (low - margin, high + margin)))
+    by_decades = LogLocator(subs=(1,) if high - low > 2 else (1, 2, 5), numticks=5)
+    axes.yaxis.set_major_locator(by_decades if is_log and high - low > 0.8 else MaxNLocator(4))
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.5g}".replace("e-0", "e-")))
+
+
+def _style(axes: Axes) -> Axes:
+    axes.patch.set_visible(False)
+    axes.spines[:].set_visible(False)
+    axes.grid(False)
+    axes.grid(axis="y", color=_INK, alpha=0.18, lw=0.7)
+    axes.tick_params(bottom=False, left=False, length=0, labelsize=8, labelcolor=_INK)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    # With their places given, a drawing need not measure every tick label for titles that are not there.
+    axes.xaxis.set_label_coords(0, 0)
+    axes.yaxis.set_label_coords(0, 0)
+    axes.set_title("", y=1)
+    return axes
+
+
+def figure(charts: list[Chart]) -> Figure:
     columns = min(max(len(charts), 1), _COLUMNS)
     rows = max(math.ceil(len(charts) / columns), 1)
-    width, height = (4.2 if columns == 2 else 6 if columns == 1 else 3.1) * columns, 2.3 * rows
-    result = Figure(figsize=(width, height))
+    result = Figure(figsize=(max(3.6 * columns, 6), 2.5 * rows), layout="constrained")
     FigureCanvasAgg(result)
-    result.subplots_adjust(0.6 / width, 0.3 / height, 1 - 0.15 / width, 1 - 0.3 / height, wspace=0.25, hspace=0.4)
-    for place, (title, lines) in enumerate(charts, 1):
-        axes = result.add_subplot(rows, columns, place, facecolor="none")
-        (_draw_trials if drawn.are_trials else _draw_metrics)(axes, title, lines)
-        for step in drawn.resumes:
-            axes.axvline(step, color="#e0a030", linestyle=":", linewidth=1)
-        axes.spines[:].set_visible(False)
-        axes.grid(axis="y", color=_INK, alpha=0.2)
-        axes.tick_params(length=0, labelsize=8, labelcolor=_INK)
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.yaxis.set_major_locator(MaxNLocator(4))
+    for place, chart in enumerate(charts, 1):
+        axes = _style(result.add_subplot(rows, columns, place))
+        handles = dict(zip((line.label for line in chart.lines), _draw(axes, chart, Look()), strict=True))
+        handles.pop("", None)
+        axes.set_title(chart.title, loc="left", color=_INK, size=10, parse_math=False)
+        legend = axes.legend(list(handles.values()), list(handles), frameon=False, fontsize=8, labelcolor=_INK)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
     return result
 
 
-def svg(drawn: Curves, most: int) -> str:
+@functools.cache
+def _easel(width: float) -> Axes:
+    """Kept, because making axes takes longer than drawing on them."""
+    page = Figure(figsize=(width, 2))
+    FigureCanvasSVG(page)
+    page.patch.set_visible(False)
+    return _style(page.add_axes((0.55 / width, 0.11, 1 - 0.7 / width, 0.86)))
+
+
+def _svg(chart: Chart, look: Look, width: float) -> str:
     output = io.StringIO()
-    figure(drawn, most).savefig(output, format="svg", transparent=True)
+    with _drawing:
+        axes = _easel(width)
+        try:
+            _draw(axes, chart, look)
+            axes.figure.canvas.print_svg(output)  # type: ignore[attr-defined]
+        finally:
+            for line in list(axes.lines):
+                line.remove()
     text = output.getvalue()
-    # Its style sheet would apply to the whole page, and its comments quote the metrics' names.
+    # Its style sheet would apply to the whole page, and a tenth of a point is fine enough.
     text = re.sub(r"<(style|metadata)\b.*?</\1>|<!--.*?-->", "", text[text.index("<svg") :], flags=re.DOTALL)
-    return text.replace(_INK, "currentColor")
+    return re.sub(r"(?<=\.\d)\d+(?= [\d\n-])| (?=\n)", "", text).replace(_INK, "currentColor")
+
+
+def _legend(chart: Chart) -> str:
+    def entry(sign: str, colour: str, text: str, value: str = "") -> str:
+        return f'<span><i style="color:{colour}">{sign}</i> {escape(text)}{value and f" <b>{value}</b>"}</span>'
+
+    named = [line for line in chart.lines if line.label and line.points][:_LEGEND_ENTRIES]
+    entries = [
+        entry("┅" if line.is_dashed else "━", line.colour, line.label, f"{line.points[-1][1]:.4g}") for line in named
+    ]
+    if not all(math.isfinite(point[1]) for line in chart.lines for point in line.points):
+        entries.append(entry("✕", _NAN, "NaN or infinite"))
+    entries += [entry("▲", _CHECKPOINT, "checkpoint")] * bool(chart.checkpoints)
+    entries += [entry("┊", _REQUEUE, "requeue")] * bool(chart.requeues)
+    return f'<div class="nbslurm-legend">{"".join(entries)}</div>'
+
+
+def to_html(charts: list[Chart], look: Look, columns: int = _COLUMNS) -> str:
+    """Titles and legends are HTML, so they stay text, in any script. The charts wrap in a narrow window."""
+    width = {1: 5.6, 2: 4.4}.get(len(charts), 3.1) if columns > 1 else 3.1
+    cells = (
+        f"<figure><figcaption>{escape(chart.title)}</figcaption>{_svg(chart, look, width)}{_legend(chart)}</figure>"
+        for chart in charts
+    )
+    return f'<div class="nbslurm-charts">{"".join(cells)}</div>' if charts else ""

@@ -1,18 +1,30 @@
-"""Logs as text: whole, or as a tail that stays small however much is printed."""
+"""Logs as text: whole, searched, or as a tail that stays small however much is printed."""
 
+import functools
 import html
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from notebook_slurm.errors import UsageError
 from notebook_slurm.store.history import History
 from notebook_slurm.store.lines import Follower
 
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.terminal_theme import TerminalTheme
+
+_SEARCH_BYTES = 1 << 20
 _TAIL_BYTES = 1 << 15
 _TAIL_LINES = 200
 _LINE_CHARACTERS = 1000
 _RANKS_IN_TAIL = 8
+_CURSOR_LINES = 30
+_MOVES = re.compile(rb"(\n|\r|\x1b\[\d{0,3}A)")
+_COLOUR = re.compile(rb"\x1b\[[\d;]*m")
 # Every escape sequence but those for colour, and the control characters that are not white space.
 _CONTROLS = re.compile(r"\x1b\[[\d;?]*[A-Za-ln-z]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)?|\x1b(?!\[)|[\x00-\x08\x0b-\x1a\x7f]")
 
@@ -37,56 +49,140 @@ def whole(history: History, rank: int | None) -> str:
     return "\n".join(f"--- rank {each} ---\n{read(each)}" for each in ranks(history))
 
 
-def _last_drawing(line: bytes) -> bytes:
-    """A progress bar redraws its line after a carriage return."""
-    return line.rstrip(b"\r").rpartition(b"\r")[2]
-
-
-def _shown(line: bytes, rank: int) -> str:
-    text = _last_drawing(line)[: _LINE_CHARACTERS * 4].decode(errors="replace")
+def _shown(drawing: bytes, rank: int) -> str:
+    text = drawing[: _LINE_CHARACTERS * 4].decode(errors="replace")
     return f"[rank {rank}] " * bool(rank) + _CONTROLS.sub("", text)[:_LINE_CHARACTERS]
 
 
-class Tail:
-    """The latest lines of the first few ranks, in the order in which they were seen."""
+@dataclass
+class _Line:
+    rank: int
+    drawing: bytes = b""
+    was_redrawn: bool = False
 
-    def __init__(self, history: History) -> None:
-        self._history = history
-        self._files: dict[int, Follower] = {}
-        self._finished: deque[str] = deque(maxlen=_TAIL_LINES)
-        self._unfinished: dict[int, bytes] = {}
+
+class _Terminal:
+    """One rank's cursor. A progress bar redraws its line after a carriage return, and nested ones move up to theirs."""
+
+    def __init__(self, rank: int, screen: deque[_Line]) -> None:
+        self._rank, self._screen = rank, screen
+        self._lines: deque[_Line] = deque(maxlen=_CURSOR_LINES)
+        self._above_last = -1  # -1 is a line that nothing has been written to yet
+        self._overwrites = False
+
+    def _line(self) -> _Line:
+        if self._above_last < 0:
+            self._lines.append(line := _Line(self._rank))
+            self._screen.append(line)
+            self._above_last = 0
+        return self._lines[-1 - self._above_last]
+
+    def write(self, data: bytes) -> None:
+        for piece in filter(None, _MOVES.split(data)):
+            if piece == b"\n":
+                self._line()
+                self._above_last -= 1
+                self._overwrites = True
+            elif piece == b"\r":
+                self._overwrites = True
+            elif piece[0] == 27 and _MOVES.fullmatch(piece):
+                self._above_last = min(self._above_last + int(piece[2:-1] or 1), len(self._lines) - 1)
+            else:
+                line = self._line()
+                line.was_redrawn |= self._overwrites and bool(line.drawing)
+                line.drawing = (piece if self._overwrites else line.drawing + piece)[: _LINE_CHARACTERS * 4]
+                self._overwrites = False
+
+
+class Tail:
+    """The latest lines of one rank, or of the first few in the order in which they were seen."""
+
+    def __init__(self, history: History, rank: int | None = None) -> None:
+        self._history, self._rank = history, rank
+        self._screen: deque[_Line] = deque(maxlen=_TAIL_LINES)
+        self._ranks: dict[int, tuple[Follower, _Terminal]] = {}
 
     def refresh(self) -> bool:
         changed = False
-        for rank in reversed(ranks(self._history)[:_RANKS_IN_TAIL]):
-            file = self._files.get(rank) or self._files.setdefault(rank, Follower(self._history.folder.log(rank)))
-            if not (data := file.read(at_most=_TAIL_BYTES)):
-                continue
-            changed = True
-            if len(data) == _TAIL_BYTES:  # some was passed over, so it starts within a line
-                self._unfinished[rank], data = b"", data.partition(b"\n")[2] or data
-            *finished, rest = (self._unfinished.get(rank, b"") + data).split(b"\n")
-            self._finished.extend(_shown(line, rank) for line in finished[-_TAIL_LINES:])
-            self._unfinished[rank] = rest[-_TAIL_BYTES:]
+        for rank in reversed(ranks(self._history)[:_RANKS_IN_TAIL] if self._rank is None else [self._rank]):
+            if rank not in self._ranks:
+                terminal = _Terminal(rank if self._rank is None else 0, self._screen)
+                self._ranks[rank] = Follower(self._history.folder.log(rank)), terminal
+            file, terminal = self._ranks[rank]
+            if data := file.read(at_most=_TAIL_BYTES):
+                changed = True
+                if file.has_skipped and (start := _MOVES.search(data)):  # it starts within a line
+                    data = b"\r" + data[start.end() :]
+                terminal.write(data)
         return changed
 
     @property
     def lines(self) -> list[str]:
-        return [*self._finished, *(_shown(rest, rank) for rank, rest in self._unfinished.items() if rest)]
+        """Without the blank that a bar leaves when it clears itself."""
+        kept = (line for line in self._screen if line.drawing.strip() or not line.was_redrawn)
+        return [_shown(line.drawing, line.rank) for line in kept]
+
+
+def _stretches(history: History, rank: int) -> Iterator[bytes]:
+    """The whole log, in pieces that end where a line does."""
+    file, rest = Follower(history.folder.log(rank)), b""
+    while data := file.read(portion=_SEARCH_BYTES):
+        data = rest + data
+        end = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1 or len(data)
+        yield data[:end]
+        rest = data[end:]
+    yield rest
+
+
+def search(
+    history: History, words: str, rank: int | None, is_wanted: Callable[[], bool] = lambda: True
+) -> tuple[int, list[str]]:
+    """How often the words stand in the whole log, in any case, and the last lines that have them, numbered."""
+    needle, count = words.encode(errors="replace").lower(), 0
+    found: deque[str] = deque(maxlen=_TAIL_LINES)
+    for each in reversed(ranks(history) if rank is None else [rank]):
+        lines_before = 0
+        for stretch in takewhile(lambda _: is_wanted(), _stretches(history, each)):
+            plain = (_COLOUR.sub(b"", stretch) if b"\x1b" in stretch else stretch).lower()
+            if here := plain.count(needle):
+                count += here
+                lines = stretch.split(b"\n")
+                places = [place for place, line in enumerate(plain.split(b"\n")) if needle in line]
+                for place in places[-_TAIL_LINES:]:
+                    drawings = lines[place].split(b"\r")
+                    drawing = next((one for one in reversed(drawings) if needle in _COLOUR.sub(b"", one).lower()), b"")
+                    found.append(f"{lines_before + place + 1}: {_shown(drawing, each if rank is None else 0)}")
+            lines_before += stretch.count(b"\n")
+    return count, list(found)
+
+
+@functools.cache
+def _console() -> "Console":
+    from rich.console import Console
+
+    return Console(force_jupyter=False)
+
+
+@functools.lru_cache(_TAIL_LINES * 4)
+def _coloured(line: str) -> str:
+    from rich.text import Text
+
+    return "".join(
+        f'<span style="{style.get_html_style(_theme())}">{html.escape(text)}</span>' if style else html.escape(text)
+        for text, style, _ in Text.from_ansi(line).render(_console())
+    )
+
+
+@functools.cache
+def _theme() -> "TerminalTheme":
+    """Colours that can be read on a light and on a dark page."""
+    from rich.terminal_theme import TerminalTheme
+
+    grey = (135, 135, 135)
+    colours = [grey, (229, 72, 77), (42, 157, 84), (190, 135, 10), (59, 130, 230), (190, 90, 200), (20, 155, 170), grey]
+    return TerminalTheme(grey, grey, colours, colours)
 
 
 def to_html(lines: Iterable[str]) -> str:
     """Colours become styles; everything else stays text."""
-    from rich.console import Console
-    from rich.text import Text
-
-    def convert(line: str) -> str:
-        if "\x1b" not in line:
-            return html.escape(line)
-        return "".join(
-            f'<span style="{style.get_html_style()}">{html.escape(text)}</span>' if style else html.escape(text)
-            for text, style, _ in Text.from_ansi(line).render(console)
-        )
-
-    console = Console(force_jupyter=False)
-    return "\n".join(map(convert, lines))
+    return "\n".join(_coloured(line) if "\x1b" in line else html.escape(line) for line in lines)

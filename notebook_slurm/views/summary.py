@@ -5,22 +5,14 @@ from dataclasses import dataclass
 
 from notebook_slurm.store import states
 from notebook_slurm.store.history import History
-from notebook_slurm.store.metrics import Metrics
+from notebook_slurm.store.lines import last_write
+from notebook_slurm.store.metrics import Progress
 from notebook_slurm.store.states import JobView, Status
+from notebook_slurm.views import logs
+from notebook_slurm.views.reasons import in_plain_words
 
-ACTIONS = ("checkpoint", "requeue", "pause", "resume", "signal", "stop", "cancel")
-_WAITING_FOR = {
-    "None": "waiting for the scheduler",
-    "Priority": "waiting behind jobs of higher priority",
-    "Resources": "waiting for nodes to come free",
-    "BeginTime": "held until its start time",
-    "Dependency": "waiting for another job",
-    "JobHeldUser": "held; scontrol release lets it start",
-    "JobHeldAdmin": "held by an administrator",
-    "PartitionTimeLimit": "its time is over the partition's limit, so it will not start",
-    "PartitionNodeLimit": "its nodes are over the partition's limit, so it will not start",
-    "PartitionConfig": "it asks for more than the partition has, so it will not start",
-}
+ACTIONS = ("checkpoint", "requeue", "pause", "resume", "signal", "stacks", "stop", "cancel")
+_QUIET_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -41,6 +33,7 @@ class Summary:
     where: str
     progress: str
     metrics: dict[str, float]  # the latest of each
+    quiet_seconds: float | None
     refusals: dict[str, str | None]  # why each control does not apply
 
 
@@ -53,7 +46,7 @@ def span(seconds: float) -> str:
     return " ".join(part for index, part in enumerate(parts[first : first + 2]) if not index or part[0] != "0")
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
@@ -65,23 +58,35 @@ def _where(history: History, state: str) -> str:
     if attempt and state == "running" and not submission.local:
         parts.append(attempt.nodes)
     if submission.gpus or (submission.tasks > 1 and history.spec.kind != "tune"):
-        parts.append(_counted(submission.gpus, "GPU") if submission.gpus else _counted(submission.tasks, "task"))
+        parts.append(counted(submission.gpus, "GPU") if submission.gpus else counted(submission.tasks, "task"))
     if attempt and attempt.deadline and state == "running":
         left = attempt.deadline - time.time()
-        parts.append(f"{span(left if left < 120 else left // 60 * 60)} left")
+        whole = span(round((attempt.deadline - attempt.time) / 60) * 60 or attempt.deadline - attempt.time)
+        parts.append(f"{span(left if left < 120 else left // 60 * 60)} left of {whole}")
     return " · ".join(parts)
 
 
 def _waiting(job: JobView | None) -> str:
     if job is None or job.state != "PENDING":
         return "its nodes are starting" if job and job.state == "CONFIGURING" else ""
-    reason = _WAITING_FOR.get(job.reason, f"waiting ({job.reason})")
-    wait = (job.start or 0) - time.time()
-    return f"{reason}, starts in about {span(wait)}" if wait > 5 else reason
+    reason, wait = in_plain_words(job.reason), (job.start or 0) - time.time()
+    if wait <= 5:
+        return reason
+    return f"{reason}; Slurm expects it to start in {span(wait if wait < 120 else wait // 60 * 60)}"
 
 
-def _progress(metrics: Metrics, state: str) -> tuple[float | None, str]:
-    progress, step = metrics.progress, metrics.step
+def _quiet_seconds(history: History, progress: Progress) -> float | None:
+    """For how long a running attempt has logged and printed nothing, once that is worth saying."""
+    attempt = history.attempt
+    if attempt is None or time.time() - max(attempt.time, progress.time) < _QUIET_SECONDS:
+        return None
+    files = [history.folder.trials, history.folder.displays, *map(history.folder.log, logs.ranks(history))]
+    quiet = time.time() - max(attempt.time, progress.time, last_write(*files))
+    return quiet if quiet >= _QUIET_SECONDS else None
+
+
+def _progress(metrics: Progress, state: str) -> tuple[float | None, str]:
+    progress, step = metrics.latest, metrics.step
     epoch, epochs, steps = (progress.get(key) for key in ("epoch", "total_epochs", "total_steps"))
     fraction = step / steps if steps else (epoch - 1) / epochs if epoch and epochs else None
     parts = [f"epoch {epoch}" + (f"/{epochs}" if epochs else "")] if epoch else []
@@ -97,7 +102,14 @@ def _progress(metrics: Metrics, state: str) -> tuple[float | None, str]:
     return 1.0 if state == "completed" else fraction and min(fraction, 1.0), " · ".join(parts)
 
 
-def summarise(history: History, status: Status, job: JobView | None, stale: str | None, metrics: Metrics) -> Summary:
+def summarise(
+    history: History,
+    status: Status,
+    job: JobView | None,
+    stale: str | None,
+    metrics: Progress,
+    latest: dict[str, float],
+) -> Summary:
     fraction, progress = _progress(metrics, status.state)
     waiting = _waiting(job) if status.state in ("pending", "requeuing") else ""
     return Summary(
@@ -116,6 +128,7 @@ def summarise(history: History, status: Status, job: JobView | None, stale: str 
         fraction=fraction,
         where=_where(history, status.state),
         progress=progress,
-        metrics={name: series.values[-1] for name, series in metrics.series.items() if series.values},
+        metrics=latest,
+        quiet_seconds=_quiet_seconds(history, metrics) if status.state == "running" else None,
         refusals={action: states.refusal(history, status.state, action) for action in ACTIONS},
     )

@@ -7,6 +7,7 @@ import socket
 import sys
 
 from notebook_slurm.runtime.link import Link
+from notebook_slurm.runtime.task import node_share
 from notebook_slurm.shipping import snapshot
 
 FORK_SERVER = "NBSLURM_FORK_SERVER"
@@ -28,9 +29,8 @@ def allocation(link: Link) -> dict[str, int]:
     import psutil
 
     submission = link.history.submission
-    cpus = link.options.get("cpus_per_task") or int(os.environ.get("SLURM_CPUS_ON_NODE", len(os.sched_getaffinity(0))))
-    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * cpus
-    memory = megabytes << 20 or psutil.virtual_memory().available
+    cpus, memory = node_share(submission)
+    cpus, memory = link.options.get("cpus_per_task", cpus), memory or psutil.virtual_memory().available
     shared = os.statvfs("/dev/shm")
     store = max(min(memory // 8, shared.f_bavail * shared.f_bsize // 2), 80 << 20)
     gpus = submission.gpus // submission.nodes

@@ -1,0 +1,35 @@
+"""Which cell is running, in a way that holds across kernels, so that a run can be tied to its cell."""
+
+import hashlib
+import os
+import time
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Execution:
+    cell: str
+    began: float
+
+
+current: Execution | None = None
+
+
+def begin(info: Any) -> None:
+    """By the cell's id where the front end sends one, and otherwise by its text."""
+    global current
+    notebook = os.environ.get("JPY_SESSION_NAME") or os.environ.get("PWD", "")
+    cell = f"{notebook} {info.cell_id or info.raw_cell}"
+    current = Execution(hashlib.sha256(cell.encode(errors="replace")).hexdigest()[:16], time.time())
+
+
+def begin_late(shell: Any) -> None:
+    """For the cell that loads the extension, which may go on to submit."""
+    request = getattr(shell, "parent_header", None) or {}
+    begin(
+        SimpleNamespace(
+            cell_id=request.get("metadata", {}).get("cellId"), raw_cell=request.get("content", {}).get("code")
+        )
+    )

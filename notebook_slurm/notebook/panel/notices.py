@@ -1,0 +1,73 @@
+"""What a panel points out, each with the button that deals with it."""
+
+from collections.abc import Callable
+
+import ipywidgets as widgets
+
+from notebook_slurm.client import finding
+from notebook_slurm.client.errands import CONTROLS, errands_of, refusals
+from notebook_slurm.client.run import Run
+from notebook_slurm.notebook.panel.buttons import button
+from notebook_slurm.notebook.panel.parts import Background, row, show_if
+from notebook_slurm.views import pieces
+from notebook_slurm.views.summary import Summary, span
+
+
+def _older_twins(run: Run) -> list[Run]:
+    """Live runs that an earlier execution of the same cell submitted."""
+    cell, execution = run.tracker.history.memos["cell"]
+    return [
+        other
+        for other in finding.runs()
+        if other.tracker.is_live and other.tracker.history.spec.created < run.tracker.history.spec.created
+        if (theirs := other.tracker.history.memos.get("cell")) and theirs[0] == cell and theirs[1] != execution
+    ]
+
+
+class _Notice:
+    def __init__(self, label: str, icon: str, tip: str, on_click: Callable[[], object]) -> None:
+        self._words = widgets.HTML().add_class("nbslurm-wide")
+        self.button = button(label, icon, tip, on_click)
+        self.widget = row(self._words, self.button).add_class("nbslurm-notice")
+        show_if(self.widget, False)
+
+    def draw(self, words: str) -> None:
+        self._words.value = pieces.text(words)
+        show_if(self.widget, words)
+
+
+class Notices:
+    def __init__(self, run: Run, show_stacks: Callable[[], None]) -> None:
+        self._errands = errands = errands_of(run)
+        self._twins = Background[list[Run]]([])
+        if "cell" in run.tracker.history.memos:
+            self._twins.start(lambda: _older_twins(run), on_error=lambda _: [])
+        self._twin = _Notice("Cancel the older run", "times", "This one goes on", self._cancel_twins)
+        self._memory = _Notice(*CONTROLS["more_memory"], lambda: errands.control("more_memory"))
+        self._quiet = _Notice(*CONTROLS["stacks"], show_stacks)
+        self.widget = widgets.VBox([each.widget for each in (self._twin, self._memory, self._quiet)])
+
+    @property
+    def is_busy(self) -> bool:
+        return self._twins.is_busy
+
+    def _live_twins(self) -> list[Run]:
+        return [run for run in self._twins.value if run.tracker.is_live]
+
+    def _cancel_twins(self) -> None:
+        twins = self._live_twins()
+
+        def cancel() -> str:
+            for run in twins:
+                run.cancel()
+            return f"Cancelled {', '.join(run.id for run in twins)}"
+
+        self._errands.perform("Cancel", cancel)
+
+    def draw(self, summary: Summary) -> None:
+        twins = [f"{run.id} ({run.tracker.status.state})" for run in self._live_twins()]
+        self._twin.draw(f"This cell already has a live run: {', '.join(twins)}." * bool(twins))
+        self._twin.button.description = "Cancel the older run" + "s" * (len(twins) > 1)
+        self._memory.draw("It needs more memory than it was given." * (not refusals(summary)["more_memory"]))
+        quiet = summary.quiet_seconds
+        self._quiet.draw(f"It has logged and printed nothing for {span(quiet // 60 * 60)}." if quiet else "")

@@ -1,0 +1,13 @@
+"""The Jupyter server extension behind the sidebar. It needs no kernel, imports no torch and unpickles nothing."""
+
+from typing import Any
+
+
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": __name__}]
+
+
+def _load_jupyter_server_extension(server: Any) -> None:
+    from notebook_slurm.server import routes
+
+    server.web_app.add_handlers(".*$", routes.under(server.web_app.settings["base_url"]))

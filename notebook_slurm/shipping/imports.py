@@ -1,0 +1,35 @@
+"""Acts on a module as soon as it is imported, without being the one to import it."""
+
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+
+Listener = Callable[[types.ModuleType], None]
+_listeners: defaultdict[str, list[Listener]] = defaultdict(list)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _listeners else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_tell(module: types.ModuleType) -> None:
+                execute(module)
+                for listener in _listeners[name]:
+                    listener(module)
+
+            spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
+        return spec
+
+
+def after_import(name: str, listener: Listener) -> None:
+    """Now if it is imported already. A listener that is given twice is told once."""
+    if not _listeners:
+        sys.meta_path.insert(0, _Finder())
+    if listener not in _listeners[name]:
+        _listeners[name].append(listener)
+        if name in sys.modules:
+            listener(sys.modules[name])

@@ -1,0 +1,31 @@
+"""What a run uses of its allocation. Each line holds the totals so far, so only the last is ever read."""
+
+from dataclasses import dataclass
+
+from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.lines import Follower
+
+
+@dataclass
+class Usage:
+    """Sums over all nodes; memory is in bytes. A limit of 0 is none."""
+
+    time: float = 0
+    attempt: int = 0
+    cpus: float = 0
+    cpus_busy: float = 0
+    memory: float = 0
+    memory_used: float = 0
+    memory_peak: float = 0
+    gpus: float = 0
+    gpus_busy: float | None = None
+    gpu_memory: float = 0
+    gpu_memory_used: float = 0
+    cpu_seconds: float = 0  # allocated, over all attempts
+    gpu_seconds: float = 0
+    busy_cpu_seconds: float = 0
+
+
+def latest(folder: RunFolder) -> Usage | None:
+    records = Follower(folder.usage).records(at_most=1 << 11)
+    return Usage(**records[-1]) if records else None

@@ -1,0 +1,75 @@
+"""Which lines go into which chart, for one run, for a sweep's trials, and for several runs."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from notebook_slurm.store.history import History
+from notebook_slurm.store.outlines import Outlines, Point, thin
+from notebook_slurm.store.trials import Trials
+
+COLOURS = ("#2f7ed8", "#e8562a", "#2ca05a", "#9467bd", "#b8860b", "#17a2b8", "#d6569c", "#7f7f7f")
+_MOST_TRIALS = 60
+_STAGE = re.compile(r"^(train(ing)?|val(id(ation)?)?|test)[_/.-]|[_/.-](train|val|test|step|epoch)$")
+_HELD_OUT = re.compile(r"^(val(id(ation)?)?|test)[_/.-]|[_/.-](val|test)$")
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str  # those with none are left out of the legend
+    points: list[Point]
+    colour: str
+    is_dashed: bool = False
+    is_faint: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[Line]
+    checkpoints: list[int] = field(default_factory=list)
+    requeues: list[int] = field(default_factory=list)
+
+
+def of_run(history: History, outlines: Outlines) -> list[Chart]:
+    """A copy that can be drawn without a lock. `train_loss` and `val_loss` share a chart, and loss comes first."""
+    grouped: dict[str, list[Line]] = {}
+    in_order = sorted(outlines.series, key=lambda name: ("loss" not in name.lower(), bool(_HELD_OUT.search(name))))
+    for name in in_order:
+        if (points := outlines.series[name].points) and name != "step":
+            lines = grouped.setdefault(_STAGE.sub("", _STAGE.sub("", name)) or name, [])
+            lines.append(Line(name, list(points), COLOURS[len(lines) % len(COLOURS)]))
+    checkpoints = [each.step for each in history.checkpoints.values() if each.resumable]
+    requeues = [attempt.resumes_step for attempt in history.attempts if attempt.resumes]
+    return [Chart(title, lines, checkpoints, requeues) for title, lines in grouped.items()]
+
+
+def of_trials(trials: Trials) -> list[Chart]:
+    """A chart for each metric, the sweep's own first, with a line for each trial."""
+    grouped: dict[str, list[Line]] = {trials.metric: []} if trials.metric else {}
+    ranked = trials.ranked()
+    for trial in list({trial.id: trial for trial in [*ranked, *trials.each.values()]}.values())[:_MOST_TRIALS]:
+        is_best = bool(ranked) and trial is ranked[0]
+        for name, series in trial.series.items():
+            points = thin([(step, value, value, 1) for step, value in zip(series.steps, series.values, strict=True)])
+            line = Line(f"best: {trial.id}" * is_best, points, COLOURS[is_best], is_faint=not is_best)
+            grouped.setdefault(name, []).append(line)
+    return [Chart(title, lines) for title, lines in grouped.items() if lines]
+
+
+def overlaid(charts_by_run: Mapping[str, list[Chart]]) -> list[Chart]:
+    """A colour for each run. Where a chart also has training curves, those of validation are dashed."""
+    grouped: dict[str, list[Line]] = {}
+    for place, (run, charts) in enumerate(charts_by_run.items()):
+        for chart in charts:
+            shown = [line for line in chart.lines if line.label] or chart.lines
+            grouped.setdefault(chart.title, []).extend(
+                replace(
+                    line,
+                    label=f"{run} {line.label}".strip(),
+                    colour=COLOURS[place % len(COLOURS)],
+                    is_dashed=len(shown) > 1 and bool(_HELD_OUT.search(line.label)),
+                )
+                for line in shown
+            )
+    return [Chart(title, lines) for title, lines in grouped.items()]
