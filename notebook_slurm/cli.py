@@ -14,7 +14,7 @@ from typing import Any
 from notebook_slurm.client import controls, finding
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watcher import TICK_SECONDS
-from notebook_slurm.cluster import flags
+from notebook_slurm.cluster import flags, values
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import NotebookSlurmError, UsageError
 from notebook_slurm.store import states
@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     command("demo", "train a small model, with live progress and one requeue", on_run=False)
+    command("doctor", "check this machine, then a node with a tiny job; takes options such as -p", on_run=False)
     command("ls", "list your runs", on_run=False).add_argument("--json", action="store_true")
     command("show", "one run's state, metrics and history").add_argument("--json", action="store_true")
     log = command("logs", "what a run has printed")
@@ -56,6 +57,10 @@ def _parser() -> argparse.ArgumentParser:
     signal.add_argument("name", nargs="?", default="USR1")
     signal.add_argument("--rank", type=int)
     command("run", f"run a script written for torchrun: {_RUN_USAGE}", on_run=False)
+    clean = command("clean", "delete old runs, and the data files that no run uses", on_run=False)
+    clean.add_argument("runs", nargs="*", metavar="RUN", help="delete these, however new, and no others")
+    clean.add_argument("--older-than", "--older_than", default="30d", metavar="AGE", help="default: 30d")
+    clean.add_argument("-y", "--yes", action="store_true", help="delete without asking")
     return parser
 
 
@@ -150,11 +155,51 @@ def _run_script(words: list[str]) -> int:
     return 0
 
 
+def _doctor(options: Options) -> int:
+    from notebook_slurm.client import doctor
+
+    failed = False
+    for each in doctor.examine(options):
+        print(f"{each.verdict:<5} {each.subject:<14} {each.text}", flush=True)
+        failed |= each.verdict == "FAIL"
+    return int(failed)
+
+
+def _clean(keys: list[str], older_than: str, is_confirmed: bool) -> None:
+    from rich.filesize import decimal
+
+    from notebook_slurm.client import cleaning
+
+    try:
+        seconds = values.age(older_than)
+    except ValueError as error:
+        raise UsageError(f"--older-than takes {error}, not {older_than!r}.") from None
+    plan = cleaning.plan(keys, seconds)
+    for path, state in plan.runs.items():
+        print(f"{decimal(cleaning.size([path])):>10}  {path}  ({state}, {span(cleaning.idle_seconds(path))} old)")
+    for store in dict.fromkeys(file.parent for file in plan.data):
+        files = [file for file in plan.data if file.parent == store]
+        print(f"{decimal(cleaning.size(files)):>10}  {store}  (unused data files: {len(files)})")
+    for remark in plan.remarks:
+        print(remark)
+    if not plan.runs and not plan.data:
+        print(f"Nothing to delete. Runs count as old after {older_than}; name one, or set --older-than.")
+        return
+    total = decimal(cleaning.size([*plan.runs, *plan.data]))
+    if not is_confirmed and sys.stdin.isatty():
+        print(f"Delete these, checkpoints included, and free {total}? [y/N] ", end="", flush=True)
+        is_confirmed = sys.stdin.readline().strip().lower() in ("y", "yes")
+    if is_confirmed:
+        print("\n".join(cleaning.carry_out(plan)) or f"Freed {total}.")
+    else:
+        print(f"Nothing was deleted. With --yes, this frees {total}.")
+
+
 def _dispatch(words: list[str]) -> int:
     if words[:1] == ["run"]:
         return _run_script(words[1:])
     options: Options = {}
-    if words[:1] in (["requeue"], ["resume"], ["demo"]):
+    if words[:1] in (["requeue"], ["resume"], ["demo"], ["doctor"]):
         others, options, switches = flags.parse(words, switches=["help"])
         words = others + ["--help"] * bool(switches)
     arguments = _parser().parse_args(words)
@@ -162,6 +207,10 @@ def _dispatch(words: list[str]) -> int:
         from notebook_slurm import demo
 
         demo.main(options)
+    elif arguments.command == "doctor":
+        return _doctor(options)
+    elif arguments.command == "clean":
+        _clean(arguments.runs, arguments.older_than, arguments.yes)
     elif arguments.command == "ls":
         _list(arguments.json)
     elif arguments.command == "show":
@@ -188,3 +237,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains again
         return 0
+    except OSError as error:
+        print(f"nbslurm: {error}", file=sys.stderr)
+        return 1

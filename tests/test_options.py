@@ -1,18 +1,24 @@
 """Options, settings and layouts, with no job started."""
 
 import os
-from datetime import timedelta
+import re
+import shlex
+import subprocess
+from datetime import datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from notebook_slurm import UsageError
+import notebook_slurm as ns
+from notebook_slurm import UsageError, cli
 from notebook_slurm.client.devices import reconcile
 from notebook_slurm.cluster import environment, flags, jobs, options, values
 from notebook_slurm.cluster import settings as files
 from notebook_slurm.cluster.layout import plan
+from notebook_slurm.notebook import words
 from notebook_slurm.store.folder import RunFolder, Spec
 
 seeded = settings(derandomize=True, database=None, deadline=None)
@@ -26,6 +32,7 @@ seeded = settings(derandomize=True, database=None, deadline=None)
         *[("mem", each, "32G") for each in ("32G", "32GB", "32gb", "32 GiB", 32768)],
         ("mem", "1.5T", "1536G"),
         ("gpus", "a100:2", "a100:2"),
+        ("begin", datetime(2030, 1, 2, 3, 4), "2030-01-02T03:04:00"),
         *[("save_signal", each, "USR1") for each in ("usr1", "SIGUSR1", 10, "10")],
     ],
 )
@@ -71,6 +78,131 @@ def test_a_value_stays_on_its_own_line_of_the_script(typed):
     except UsageError:
         return
     assert [line for line in lines if not line.startswith("#SBATCH --comment=")] == script().splitlines()
+
+
+TRICKY = st.lists(st.sampled_from([*" \t\n\r'\"\\$`;&|#%(){}*~-=,:a1²", "$(x)", "\n#SBATCH -H", "gpu:"])).map("".join)
+
+
+@settings(seeded, max_examples=500)
+@given(st.sampled_from(sorted(options.SBATCH)), TRICKY)
+def test_no_value_of_any_option_adds_a_line_or_a_word_to_the_script(name, typed):
+    try:
+        lines = script(**{name: typed}).splitlines()
+    except UsageError:
+        return
+    for line in set(lines) - set(script().splitlines()):
+        if line.startswith("#SBATCH "):
+            assert len(shlex.split(line[8:])) == 1
+        else:
+            assert options.PARSERS[name] in (values.count, values.gpus) or name == "gres"
+            assert re.sub(r"\d+", "1", line) in script(cpus_per_task=1).splitlines() + script().splitlines()
+
+
+@seeded
+@given(st.sampled_from(["python", "wrapper"]), TRICKY)
+def test_the_interpreter_and_the_wrapper_reach_the_shell_as_plain_words(name, typed):
+    try:
+        line = next(line for line in script(**{name: typed}).splitlines() if line.startswith("srun"))
+    except UsageError:
+        return
+    printed = subprocess.check_output(["bash", "-c", f"srun() {{ printf '%s\\0' \"$@\"; }}; {line} false"], text=True)
+    after_task = printed.partition("\0task\0")[2].partition("\0-P\0")[0].split("\0")
+    assert after_task == ([typed] if name == "python" else [*shlex.split(typed), "python"])
+
+
+@seeded
+@given(st.integers(0, 99), st.integers(0, 23), st.integers(0, 59), st.integers(0, 59))
+def test_sbatchs_times_and_friendly_ones_agree(days, hours, minutes, seconds):
+    spellings = (
+        f"{days}-{hours}:{minutes}:{seconds}",
+        f"{days * 24 + hours}:{minutes:02}:{seconds:02}",
+        f"{(days * 24 + hours) * 60 + minutes}:{seconds}",
+        f"{days}d{hours}h{minutes}m{seconds}s",
+        f"{days} Days {hours} hours {minutes}min {seconds} sec",
+    )
+    assert set(map(values.seconds, spellings)) == {timedelta(days, seconds, 0, 0, minutes, hours).total_seconds()}
+
+
+@seeded
+@given(st.integers(1, 10**5), st.sampled_from("MGT"), st.sampled_from(["", "B", "iB"]), st.booleans())
+def test_sizes_keep_their_amount(amount, unit, suffix, is_lower):
+    sent = values.memory(f"{amount}{unit}{suffix}".lower() if is_lower else f"{amount} {unit}{suffix}")
+    assert int(sent[:-1]) * 1024 ** "MG".index(sent[-1]) == amount * 1024 ** "MGT".index(unit)
+
+
+def from_magic(text, **names):
+    return words.Line(SimpleNamespace(user_ns=names), text, None, "").parse()
+
+
+@settings(seeded, max_examples=300)
+@given(st.lists(TRICKY | st.sampled_from(["--comment", "--time", "-p", "-N2", "--local", "--", "--setup"])))
+def test_any_line_is_understood_or_gets_one_line(pieces):
+    try:
+        _, parsed, _ = from_magic(" ".join(pieces).replace("\n", " ").replace("\r", " "), a="x\ny")
+    except UsageError as error:
+        assert "\n" not in str(error)
+    else:
+        assert options.parse(parsed) == parsed
+
+
+@seeded
+@given(TRICKY)
+def test_a_variables_value_is_one_value_and_is_not_expanded_again(typed):
+    assume(typed.strip() and typed.isprintable())
+    for spelling in ("$v", "${v}", "{v}", '"$v"', '"{v}"'):
+        assert from_magic(f"--comment {spelling} model", v=typed) == (["model"], {"comment": typed}, False)
+
+
+SPELLINGS = [
+    ("--time 90 --mem 32G --gpus 2", "time=01:30:00 mem=32G gpus-per-node=2"),
+    ("-t 1:30:00 --mem=32GB -G a100:2", "time=01:30:00 mem=32G gpus-per-node=a100:2"),
+    ("--time=2-00:00:00 --mem 32gb --gres=gpu:2", "time=2-00:00:00 mem=32G gres=gpu:2 ntasks-per-node=2"),
+    ("-t1h30m --mem_per_cpu 1.5T --cpus_per_task=4", "time=01:30:00 mem-per-cpu=1536G cpus-per-task=4"),
+    ("--time '45min' -p \"a,b\" --job-name=x", "time=00:45:00 partition=a,b job-name=x"),
+]
+
+
+@pytest.mark.parametrize(("line", "meant"), SPELLINGS)
+def test_a_spelling_means_the_same_in_the_magic_the_call_and_the_command(line, meant, monkeypatch, capsys):
+    monkeypatch.setattr(jobs.slurm, "is_present", lambda: True)
+    monkeypatch.delenv("NOTEBOOK_SLURM_LOCAL")
+    Path("train.py").touch()
+    pairs = re.findall(r"(?:--([\w-]+)|-(\w))[ =]?['\"]?([^\s'\"]+)", line)
+    keywords = {options.SHORT.get(short, long).replace("-", "_"): value for long, short, value in pairs}
+    for submit in (
+        lambda: ns.script("train.py", dry_run=True, **from_magic(f"model, dm {line}  # don't -p x")[1]),
+        lambda: ns.script("train.py", dry_run=True, **keywords),
+        lambda: cli.main(["run", *shlex.split(line), "--dry_run", "train.py"]),
+    ):
+        submit()
+        assert {f"#SBATCH --{each}" for each in meant.split()} <= set(capsys.readouterr().out.splitlines())
+
+
+def test_a_magic_fills_in_names_and_takes_commas():
+    line = "--gpus ${n}, --name run-{cfg['lr']}-$n, -c {n * 2} --comment '$n' --wrapper \"box $HOME/$n\" -p a,b"
+    assert from_magic(line, n=2, cfg={"lr": 0.1})[1] == (
+        {"gpus": "2", "name": "run-0.1-2", "cpus_per_task": 4, "comment": "$n"}
+        | {"wrapper": "box '$HOME/2'", "partition": "a,b"}
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("\N{EM DASH}gpus 2", "type two hyphens: --gpus"),
+        ("-gpus 2", "needs two hyphens"),
+        ("--wait=false", "--wait takes no value"),
+        ("--mem " + "9" * 400, "--mem is too large"),
+        ("--save-signal term", "other than TERM"),
+        ("--wrapper 'module load x && box'", "shell code goes in setup"),
+        ("--python envs/none/bin/python", "none/bin/python, which is not a program"),
+    ],
+)
+def test_the_command_names_a_mistake_in_one_line(line, cause, capsys):
+    Path("train.py").touch()
+    assert cli.main(["run", *shlex.split(line), "train.py"]) == 1
+    (said,) = capsys.readouterr().err.splitlines()
+    assert cause in said
 
 
 def test_the_script_sets_nothing_that_was_not_asked_for():
@@ -130,7 +262,7 @@ def test_the_trainer_wins_over_defaults():
 
 def test_later_settings_win(monkeypatch):
     (user := files.files()[-2]).parent.mkdir()
-    user.write_text('qos = "user"\naccount = "user"\nmem = "1G"\n[profiles.big]\nmem-per-cpu = "9G"\nqos = "big"')
+    user.write_text('qos = "user"\naccount = "user"\n--mem = "1G"\n[profiles.big]\nmem-per-cpu = "9G"\nqos = "big"')
     Path(files.FILE_NAME).write_text('\ufeffaccount = "project"\r\npartition = "project"\r\ncomment = "project"')
     monkeypatch.setenv("NOTEBOOK_SLURM_PARTITION", "variable")
     files.kernel_defaults.update(comment="kernel", time="00:01:00")

@@ -93,7 +93,7 @@ def flag(name: str) -> str:
 
 def known(name: str, where: str = "", spell: Callable[[str], str] = str, also: Iterable[str] = ()) -> str:
     """The option's name with underscores, if there is such an option."""
-    name = name.replace("-", "_")
+    name = name.removeprefix("--").replace("-", "_")
     if name in REFUSED:
         raise UsageError(f"{spell(name)}{where} cannot be set: {REFUSED[name]}.")
     if name not in PARSERS:

@@ -51,6 +51,10 @@ def _read(path: Path) -> tuple[Options, dict[str, Options]]:
     }
 
 
+def profile_names() -> list[str]:
+    return [name for path in files() for name in _read(path)[1]]
+
+
 def layers(*calls: Layer) -> list[Layer]:
     """Every layer, weakest first. The chosen profile stands just below the layer that chose it."""
     found: list[Layer] = [("built in", options.DEFAULTS)]

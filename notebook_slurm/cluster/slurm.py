@@ -34,7 +34,7 @@ def complaint(output: str) -> str:
     return "; ".join(dict.fromkeys(filter(None, parts)))
 
 
-def command(*words: str, script: str = "", env: dict[str, str] | None = None) -> str:
+def command(*words: str, script: str = "", env: dict[str, str] | None = None, patience: int = _PATIENCE_SECONDS) -> str:
     try:
         done = subprocess.run(
             words,
@@ -43,11 +43,11 @@ def command(*words: str, script: str = "", env: dict[str, str] | None = None) ->
             text=True,
             errors="surrogateescape",
             env=env or environment.for_commands(),
-            timeout=_PATIENCE_SECONDS,
+            timeout=patience,
             start_new_session=True,  # interrupting a cell must not reach the watcher's query
         )
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{words[0]} did not answer in {_PATIENCE_SECONDS} s") from None
+        raise SlurmError(f"{words[0]} did not answer in {patience} s") from None
     except OSError as error:
         raise SlurmError(f"{words[0]} cannot be run here: {error.strerror}") from None
     if done.returncode:

@@ -4,7 +4,8 @@ import math
 import re
 import shlex
 import signal
-from datetime import timedelta
+from contextlib import suppress
+from datetime import datetime, timedelta
 
 _NUMBER = r"\d+(?:\.\d+)?"
 _SECONDS_IN = {
@@ -36,6 +37,14 @@ def seconds(value: object) -> float:
         if all(unit in _SECONDS_IN for _, unit in terms):
             return sum(float(amount) * _SECONDS_IN[unit] for amount, unit in terms)
     raise ValueError("a time such as 90 (minutes), 1:30:00, 2-00:00:00 or 1h30m")
+
+
+def age(typed: str) -> float:
+    """In seconds. It needs its unit: whoever types 30 hardly means sbatch's minutes."""
+    with suppress(ValueError):
+        if re.search(r"\d\s*[a-z]", typed.lower()):
+            return seconds(typed)
+    raise ValueError("an age with its unit, such as 30d or 12h")
 
 
 def duration(value: object) -> str:
@@ -91,6 +100,8 @@ def switch(value: object) -> bool:
 
 def text(value: object) -> str:
     """One line: anything more would be a second line of the job script."""
+    if isinstance(value, datetime):  # for begin and deadline, which sbatch takes in local time
+        value = value.astimezone().strftime("%Y-%m-%dT%H:%M:%S")
     if isinstance(value, list | tuple):
         value = ",".join(map(str, value))
     if isinstance(value, bool | dict) or not str(value).strip() or not str(value).isprintable():

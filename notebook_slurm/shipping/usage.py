@@ -15,6 +15,11 @@ from notebook_slurm.store.folder import RunFolder
 _PICKLED_NAME = re.compile(rb"\x8c\x20([0-9a-f]{32})")
 
 
+def is_data_file(path: Path) -> bool:
+    """Whole, or left half written by a submission that was killed."""
+    return bool(re.fullmatch(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.\w+\.part", path.name))
+
+
 def names_in(folders: Iterable[RunFolder]) -> set[str]:
     """Found without unpickling, so that a damaged payload or another Python's also keeps its files."""
     names: set[str] = set()
@@ -28,8 +33,9 @@ def names_in(folders: Iterable[RunFolder]) -> set[str]:
 def folders_in(root: Path) -> list[RunFolder]:
     """The user's own, whole or not."""
     own = (path for path in root.glob("*") if path.is_dir() and path.stat().st_uid == os.getuid())
-    folders = map(RunFolder, own)
-    return [each for each in folders if each.payload.exists() or (each.requests.exists() and each.jobs.is_dir())]
+    # A root may also hold the user's other folders, where one of these names proves nothing.
+    marks = ("run.json", "payload.pkl", "cells.json", "requests.jsonl", "events.jsonl", "trials.jsonl")
+    return [RunFolder(path) for path in sorted(own) if sum(os.path.exists(path / name) for name in marks) >= 3]
 
 
 @contextmanager
