@@ -4,16 +4,23 @@ The calling process becomes the host `login`. The nodes `n1` and `n2` each have 
 processes and mounts. No host has a route to anything but the other two, and all of it ends with the caller.
 
     python -m tests.cluster COMMAND...      runs a command on the login host of a fresh cluster
+    python -m tests.cluster --ordinary-user PYTEST_ARGUMENTS...      runs tests whose jobs are not root's
+
+With TEST_CLUSTER_SLURM=FOLDER it runs the Slurm that tests/install-newer-slurm put there.
 """
 
 import ctypes
+import functools
 import os
+import platform
 import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -46,6 +53,10 @@ PartitionName=debug Nodes=ALL MaxTime=10 PriorityTier=10 PreemptMode=OFF
 PartitionName=scavenger Nodes=ALL MaxTime=1-00:00:00 PriorityTier=1 PreemptMode=REQUEUE
 PartitionName=spot Nodes=ALL MaxTime=1-00:00:00 PriorityTier=1 PreemptMode=CANCEL
 """
+# They exist on the cluster's hosts alone.
+USERS = {"owner": 61001, "other": 61002}
+CHECKOUT = Path(__file__).resolve().parents[1]
+SYSTEM_PYTHON = "/usr/bin/python3"
 NEW_MOUNTS, NEW_HOST_NAME, NEW_NETWORK = 0x20000, 0x4000000, 0x40000000
 CACHING = "attr_timeout=30,entry_timeout=30,negative_timeout=30"
 
@@ -78,6 +89,84 @@ def sh(*words):
     return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
+def unshare(namespaces):
+    if ctypes.CDLL(None, use_errno=True).unshare(namespaces):
+        raise OSError(ctypes.get_errno(), "unshare")
+    sh("mount", "--make-rprivate", "/")
+
+
+@contextmanager
+def acting_as(name):
+    """Every thread, and all that they start, is one of USERS. Only the saved id stays root's."""
+    groups, uid = os.getgroups(), USERS[name]
+    os.setgroups([uid])
+    os.setresgid(uid, uid, 0)
+    os.setresuid(uid, uid, 0)
+    try:
+        yield
+    finally:
+        os.setresuid(0, 0, 0)
+        os.setresgid(0, 0, 0)
+        os.setgroups(groups)
+
+
+def as_admin(method):
+    """Under `acting_as`, the calling thread alone is root for a while: `os.setresuid` would change the watcher too."""
+
+    def become(uid):
+        setresuid = {"x86_64": 117, "aarch64": 147}[platform.machine()]
+        if ctypes.CDLL(None, use_errno=True).syscall(setresuid, uid, uid, 0):
+            raise OSError(ctypes.get_errno(), "setresuid")
+
+    @functools.wraps(method)
+    def wrapper(*args, **kwargs):
+        if (uid := os.getuid()) == 0:
+            return method(*args, **kwargs)
+        become(0)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            become(uid)
+
+    return wrapper
+
+
+class PublicPython:
+    """This checkout and this Python's packages, for users who may reach neither. It needs a mount namespace."""
+
+    def __init__(self, path):
+        self.checkout, self.packages = path / "checkout", path / "packages"
+        for source, target in ((CHECKOUT, self.checkout), (sys.prefix, self.packages)):
+            target.mkdir(parents=True)
+            sh("mount", "--bind", "--read-only", source, target)
+
+    @staticmethod
+    def obstacle():
+        version = "Python {}.{}.".format(*sys.version_info)
+        if not shutil.which(SYSTEM_PYTHON) or not sh(SYSTEM_PYTHON, "--version").startswith(version):
+            return f"ordinary users need {SYSTEM_PYTHON} to be {version}x, as the tests' own is"
+        return None
+
+    def make_environment(self, prefix):
+        """Returns its Python."""
+        sh(SYSTEM_PYTHON, "-m", "venv", "--without-pip", prefix)
+        libraries = Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
+        (prefix / libraries / "public.pth").write_text(f"{self.checkout}\n{self.packages / libraries}\n")
+        (prefix / "etc").mkdir()
+        for folder in ("share", "etc/jupyter"):
+            (prefix / folder).symlink_to(self.packages / folder)
+        python = prefix / "bin/python"
+        for pattern in ("nbslurm", "jupyter*", "batchspawner-*"):
+            for script in self.packages.glob(f"bin/{pattern}"):
+                body = script.read_text().partition("\n")[2]
+                (copy := prefix / "bin" / script.name).write_text(f"#!{python}\n{body}")
+                copy.chmod(0o755)
+        return python
+
+    def close(self):
+        sh("umount", "-l", self.checkout, self.packages)
+
+
 class Cluster:
     def __init__(self):
         self.path = Path(tempfile.mkdtemp(prefix="slurm-", dir="/var/tmp"))
@@ -85,23 +174,26 @@ class Cluster:
         self.local = self.path / "local"  # every host has its own
         self.cached = self.path / "cached"  # shared, but every host caches sizes and missing names, as on NFS
         self.small = self.path / "small"  # shared, and soon full
+        self.homes = self.path / "homes"
         self.settings = None
         self._processes = {}
         self._become_login_host()
 
     def _become_login_host(self):
-        libc = ctypes.CDLL(None, use_errno=True)
-        if libc.unshare(NEW_MOUNTS | NEW_HOST_NAME | NEW_NETWORK):
-            raise OSError(ctypes.get_errno(), "unshare")
+        unshare(NEW_MOUNTS | NEW_HOST_NAME | NEW_NETWORK)
         socket.sethostname("login")
         for folder in (self.local, self.cached, self.small, self.path / "server"):
             folder.mkdir()
         hosts = ["127.0.0.1 localhost", *(f"{address} {name}" for name, address in ADDRESSES.items())]
         (self.path / "hosts").write_text("\n".join(hosts) + "\n")
-        sh("mount", "--make-rprivate", "/")
         sh("mount", "--bind", self.path / "hosts", "/etc/hosts")
         sh("mount", "--bind", "/dev/null", "/etc/resolv.conf")
         sh("mount", "-t", "tmpfs", "-o", "size=32m", "none", self.small)
+        # A node sees the mounts that are there when it boots.
+        self.public_python = PublicPython(self.path / "public")
+        self._add_users()
+        if build := os.environ.get("TEST_CLUSTER_SLURM"):
+            self._mount_slurm(Path(build).resolve())
         sh("ip", "link", "set", "lo", "up")
         sh("ip", "link", "add", "eth0", "address", "02:00:00:77:00:01", "type", "bridge")
         sh("ip", "address", "add", ADDRESSES["login"] + "/24", "dev", "eth0")
@@ -113,6 +205,41 @@ class Cluster:
         self._spawn("munge", "munged", "--foreground", "--force", f"--socket={self.path}/munge.socket", *files)
         until((self.path / "munge.socket").exists)
         os.environ["SLURM_CONF"] = str(self.path / "slurm.conf")
+
+    def _add_users(self):
+        added = {
+            "passwd": [f"{name}:x:{uid}:{uid}::{self.homes / name}:/bin/bash" for name, uid in USERS.items()],
+            "group": [f"{name}:x:{uid}:" for name, uid in USERS.items()],
+        }
+        for name, lines in added.items():
+            (self.path / name).write_text("\n".join([*Path("/etc", name).read_text().splitlines(), *lines, ""]))
+        (self.path / "shadow").touch(0o600)
+        self.set_password(None)
+        for name in ("passwd", "group", "shadow"):
+            sh("mount", "--bind", self.path / name, f"/etc/{name}")
+        self.make_homes()
+
+    def set_password(self, password):
+        """For both users. Nobody else can log in."""
+        hashed = sh("openssl", "passwd", "-6", password) if password else "*"
+        lines = ["root:*:::::::", *(f"{name}:{hashed}:::::::" for name in USERS), ""]
+        (self.path / "shadow").write_text("\n".join(lines))
+
+    def make_homes(self):
+        """Empty, and open to others, so that only a run's own permissions guard it."""
+        shutil.rmtree(self.homes, ignore_errors=True)
+        for name, uid in USERS.items():
+            (self.homes / name).mkdir(parents=True)
+            os.chown(self.homes / name, uid, uid)
+
+    def _mount_slurm(self, build):
+        for link in (build / "programs").iterdir():
+            sh("mount", "--bind", "--read-only", link, "/" / link.readlink().relative_to(build))
+
+    def as_user(self, name):
+        """The words that run a command as one of USERS, with nothing of the caller's environment."""
+        becoming = ["setpriv", f"--reuid={name}", f"--regid={name}", "--init-groups", "--reset-env"]
+        return [*becoming, "env", f"--chdir={self.homes / name}", f"SLURM_CONF={os.environ['SLURM_CONF']}"]
 
     def as_nobody(self):
         """The words that run a command as an ordinary user."""
@@ -133,6 +260,7 @@ class Cluster:
             process.kill()
             process.wait()
 
+    @as_admin
     def configure(self, **settings):
         """Run with these lines in slurm.conf, starting afresh if they are not the present ones."""
         if settings == self.settings:
@@ -162,14 +290,17 @@ class Cluster:
         self.settings = settings
         return self
 
+    @as_admin
     def start_controller(self):
         self._spawn("controller", "slurmctld", "-D")
         until(lambda: subprocess.run(["scontrol", "ping"], capture_output=True).returncode == 0)
 
+    @as_admin
     def stop_controller(self):
         self._processes["controller"].terminate()
         self._processes.pop("controller").wait()
 
+    @as_admin
     def boot(self, node):
         script = f"""
             hostname {node}
@@ -191,6 +322,7 @@ class Cluster:
     def _init_of(self, node):
         return psutil.Process(self._processes[node].pid).children()[0]
 
+    @as_admin
     def crash(self, name):
         """As a power cut would: its cable goes first, so that its peers hear nothing."""
         if name in NODES and name in self._processes:
@@ -224,6 +356,7 @@ class Cluster:
     def await_idle(self):
         until(lambda: sh("sinfo", "-h", "-p", "main", "-t", "idle", "-o", "%D %t") == "2 idle", every=0.1)
 
+    @as_admin
     def preempt(self, nodes=2):
         """Take the nodes for a moment, from a partition of higher priority."""
         sh("sbatch", "-p", "main", "-N", nodes, "--exclusive", "-o", "/dev/null", "--wrap", "true")
@@ -248,13 +381,34 @@ class Cluster:
         for name in [*NODES, *self._processes]:
             self.crash(name)
         sh("umount", "-l", self.cached, self.small)
+        self.public_python.close()
+        sh("umount", "-l", "/etc/passwd", "/etc/group", "/etc/shadow")
         shutil.rmtree(self.path, ignore_errors=True)
         del os.environ["SLURM_CONF"]
+
+
+def pytest_as_ordinary_user(arguments):
+    """Runs pytest in a Python that the user can read. conftest.py becomes the user for the body of each test."""
+    if why := PublicPython.obstacle():
+        return why
+    unshare(NEW_MOUNTS)
+    with tempfile.TemporaryDirectory(prefix="tests-", dir="/var/tmp") as name:
+        (folder := Path(name)).chmod(0o755)
+        public = PublicPython(folder)
+        try:
+            python = public.make_environment(folder / "environment")
+            command = [python, "-m", "pytest", f"--basetemp={folder}/tmp", "-p", "no:cacheprovider", *arguments]
+            environment = os.environ | {"TEST_CLUSTER_USER": "owner", "PYTHONPATH": ""}
+            return subprocess.call(command, cwd=public.checkout, env=environment)
+        finally:
+            public.close()
 
 
 if __name__ == "__main__":
     if why := obstacle():
         sys.exit(why)
+    if sys.argv[1:2] == ["--ordinary-user"]:
+        sys.exit(pytest_as_ordinary_user(sys.argv[2:]))
     cluster = Cluster()
     try:
         cluster.configure()

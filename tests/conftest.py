@@ -93,6 +93,20 @@ def kernel(workspace):
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """For `python -m tests.cluster --ordinary-user`."""
+    if not (user := os.environ.get("TEST_CLUSTER_USER")):
+        return (yield)
+    folder, uid = item.funcargs["tmp_path"], clusters.USERS[user]
+    folder.parent.chmod(0o755)
+    clusters.sh("chown", "-R", f"{uid}:{uid}", folder)
+    with pytest.MonkeyPatch.context() as patch, clusters.acting_as(user):
+        for name, value in {"HOME": str(folder), "USER": user, "LOGNAME": user}.items():
+            patch.setenv(name, value)
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
     if report.failed and call.when == "call":
