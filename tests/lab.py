@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import urllib.error
+import urllib.request
 import venv
 from contextlib import contextmanager
 from pathlib import Path
@@ -119,6 +121,15 @@ def server(scratch, *arguments, python=sys.executable):
     finally:
         process.terminate()
         process.wait()
+
+
+def ask(url, path, method="GET", token=TOKEN):
+    request = urllib.request.Request(f"{url}/{path}", headers={"Authorization": f"token {token}"}, method=method)
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+            return response.status, json.load(response)
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
 
 
 def python_without_the_package(prefix):

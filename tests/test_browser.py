@@ -54,7 +54,9 @@ def test_train_control_and_reattach(lab):
     expect(panel).to_contain_text("attempt 2")
     resumed_at = run.step
     until(lambda: run.step > resumed_at + 40)
-    expect(panel).to_contain_text(re.compile(r"3h 5\dm left of 4h.*it/s · done in.*CPU .* of 1.*Memory .* of 1.46 GB"))
+    expect(panel).to_contain_text(
+        re.compile(r"3h 5\dm left of 4h.*it/s · done in.*CPU .* of 1.*Memory .* of 1.46 GB", re.S)
+    )
     expect(panel.locator(".nbslurm-legend")).to_contain_text(re.compile("train_loss.*val_loss.*checkpoint.*requeue"))
     lab.photograph(panel, "panel")
     press(panel, "Pause")
@@ -246,7 +248,7 @@ def test_the_panels_tools_and_the_list_of_runs(lab):
 
     press(panel, "Stacks")
     press(panel, "Show stacks")
-    expect(panel).to_contain_text(re.compile(r"Rank 0.*in chatty\s+time.sleep\(0.1\)"))
+    expect(panel).to_contain_text(re.compile(r"Rank 0, 1.*in chatty\s+time.sleep\(0.1\)", re.S))
     lab.page.set_viewport_size({"width": 760, "height": 2200})
     lab.photograph(panel, "panel-narrow")
     assert panel.evaluate("node => node.scrollWidth <= node.clientWidth")

@@ -1,13 +1,10 @@
 """The sidebar and the server behind it."""
 
-import json
 import os
 import pickle
 import re
 import time
-import urllib.error
 import urllib.parse
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -17,7 +14,7 @@ import notebook_slurm as ns
 from notebook_slurm import job
 from tests.cluster import until
 from tests.folders import released_copy
-from tests.lab import TOKEN, Lab, chromium, new_page, press, server
+from tests.lab import TOKEN, Lab, ask, chromium, new_page, press, server
 
 ODD = "<img src=x onerror=window.hacked=1>"
 
@@ -83,15 +80,6 @@ def test_the_sidebar_works_with_no_kernel_and_beside_a_busy_one(cluster, tmp_pat
         expect(sidebar.locator(".nbslurm-name")).to_have_text([waiting.id])
         assert lab.page.evaluate("window.hacked") is None
         assert "torch" not in Path(f"/proc/{process.pid}/maps").read_text()
-
-
-def ask(url, path, method="GET", token=TOKEN):
-    request = urllib.request.Request(f"{url}/{path}", headers={"Authorization": f"token {token}"}, method=method)
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-            return response.status, json.load(response)
-    except urllib.error.HTTPError as error:
-        return error.code, error.read().decode()
 
 
 AUTHORIZER = """

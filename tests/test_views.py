@@ -88,6 +88,7 @@ def test_progress_is_read_from_the_end(folder):
 def test_any_values_are_drawn(values, look):
     chart = curves.Chart("<b>$^$", [curves.Line("<i>损失", outline_of(values).points, "#123456")])
     html = charts.to_html([chart], look)
+    assert "scale(0.08 -0.08)" in html  # the ticks' labels
     assert "&lt;b&gt;$^$" in html
     assert "&lt;i&gt;损失" in html
     assert ("#e53935" in re.search(r"<svg.*</svg>", html, re.S)[0]) == (not all(map(math.isfinite, values)))

@@ -158,7 +158,7 @@ def _svg(chart: Chart, look: Look, width: float) -> str:
     text = output.getvalue()
     # Its style sheet would apply to the whole page, and a tenth of a point is fine enough.
     text = re.sub(r"<(style|metadata)\b.*?</\1>|<!--.*?-->", "", text[text.index("<svg") :], flags=re.DOTALL)
-    return re.sub(r"(?<=\.\d)\d+(?= [\d\n-])| (?=\n)", "", text).replace(_INK, "currentColor")
+    return re.sub(r"([ML] [-\d]+\.\d)\d*( [-\d]+\.\d)\d* \n", r"\1\2", text).replace(_INK, "currentColor")
 
 
 def _legend(chart: Chart) -> str:
@@ -178,7 +178,7 @@ def _legend(chart: Chart) -> str:
 
 def to_html(charts: list[Chart], look: Look, columns: int = _COLUMNS) -> str:
     """Titles and legends are HTML, so they stay text, in any script. The charts wrap in a narrow window."""
-    width = {1: 5.6, 2: 4.4}.get(len(charts), 3.1) if columns > 1 else 3.1
+    width = {1: 6.6, 2: 4.6}.get(len(charts), 3.1) if columns > 1 else 3.1
     cells = (
         f"<figure><figcaption>{escape(chart.title)}</figcaption>{_svg(chart, look, width)}{_legend(chart)}</figure>"
         for chart in charts

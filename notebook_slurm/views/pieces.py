@@ -55,6 +55,8 @@ def header(summary: Summary) -> str:
     progress = (
         f'<div class="nbslurm-row">{_bar(summary.fraction, summary.state)}<span>{escape(summary.progress)}</span></div>'
     )
+    if summary.fraction is None:
+        progress = text(summary.progress)
     return (
         f'<div class="nbslurm-row">{_title(summary)}<span class="nbslurm-quiet">{escape(summary.where)}</span></div>'
         + progress * bool(summary.progress)

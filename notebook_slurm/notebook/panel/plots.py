@@ -74,6 +74,7 @@ class Plots:
         for title, chip in self._chips.items():
             chip.value = self._is_shown(title)
         show_if(self._filter, len(titles) > _CHIPS)
+        show_if(self._chip_row, len(titles) > 1)
         show_if(self._tools, titles)
         if version == self._drawn_for or (is_live and self._pace.wait):
             return False
