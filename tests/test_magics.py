@@ -1,6 +1,7 @@
 """The magics, in a real kernel."""
 
 import os
+import sys
 from pathlib import Path
 
 import nbclient
@@ -9,11 +10,13 @@ import pytest
 
 import notebook_slurm as ns
 from tests.cluster import until
+from tests.conftest import require
 from tests.kernel import MODEL_CELL
 from tests.training import resumes
 
 LOAD = "%load_ext notebook_slurm"
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+HUGGING_FACE = Path(os.environ.get("HUGGING_FACE", f"{sys.prefix}/hugging-face"))
 
 
 def test_loading_imports_nothing_heavy(kernel):
@@ -168,7 +171,13 @@ def work():
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in NOTEBOOKS.glob("*.ipynb")))
-def test_the_notebooks_run(cluster, name):
+def test_the_notebooks_run(cluster, name, monkeypatch):
+    if name == "finetuning.ipynb":
+        # Apart from the other packages, since torchmetrics would import transformers in every job.
+        require(not (HUGGING_FACE / "downloaded").exists() and f"`make test` has yet to fill {HUGGING_FACE}")
+        monkeypatch.setenv("PYTHONPATH", str(HUGGING_FACE / "site-packages"), prepend=os.pathsep)
+        monkeypatch.setenv("HF_HOME", str(HUGGING_FACE / "home"))
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # the cluster has no route out
     notebook = nbformat.read(NOTEBOOKS / name, as_version=4)
     nbclient.NotebookClient(notebook, timeout=250).execute()
     runs = ns.runs()

@@ -33,7 +33,7 @@ def _places(spec: machinery.ModuleSpec | None) -> list[Path]:
     if spec is None or spec.name in _NOT_COPIED:
         return []
     places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
-    return [Path(place).absolute() for place in places if is_local(place) and os.path.exists(place)]
+    return [Path(place).absolute() for place in map(str, places) if is_local(place) and os.path.exists(place)]
 
 
 def _find(name: str, search_first: list[str]) -> machinery.ModuleSpec | None:
