@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
 
-from notebook_slurm.notebook import execution
+from notebook_slurm.notebook import completion, execution
 
 if TYPE_CHECKING:
     from notebook_slurm.client.run import Run
@@ -104,5 +104,6 @@ def load_ipython_extension(shell: InteractiveShell) -> None:
     shell.register_magics(SlurmMagics)
     shell.events.register("pre_run_cell", execution.begin)
     execution.begin_late(shell)
+    completion.install(shell)
     formatters: Any = shell.display_formatter
     formatters.ipython_display_formatter.for_type_by_name("notebook_slurm.client.run", "Run", _display_run)

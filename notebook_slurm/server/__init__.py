@@ -8,6 +8,7 @@ def _jupyter_server_extension_points() -> list[dict[str, str]]:
 
 
 def _load_jupyter_server_extension(server: Any) -> None:
-    from notebook_slurm.server import routes
+    from notebook_slurm.server import activity, routes
 
+    activity.ignore_panels(server)
     server.web_app.add_handlers(".*$", routes.under(server.web_app.settings["base_url"]))
