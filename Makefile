@@ -4,6 +4,7 @@ BIN = $(VENV)/bin
 # The release that the tests are known to pass on. The package itself takes any recent one.
 TORCH ?= torch==2.13.0
 OLDEST = $(VENV)/oldest-lightning/site-packages
+HF = $(VENV)/hugging-face
 ESLINT = $(VENV)/eslint/node_modules/.bin/eslint
 PIP = $(BIN)/python -m pip install --quiet
 PYTEST = $(BIN)/python -m pytest -n 3 --dist worksteal
@@ -13,7 +14,7 @@ PYTEST = $(BIN)/python -m pytest -n 3 --dist worksteal
 demo: $(VENV)/installed
 	$(BIN)/nbslurm demo
 
-test: $(VENV)/installed-dev $(OLDEST) system
+test: $(VENV)/installed-dev $(OLDEST) $(HF)/downloaded system
 	$(PYTEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m both_ends
 
@@ -44,6 +45,13 @@ $(VENV)/installed-dev: $(VENV)/installed
 
 $(OLDEST): | $(VENV)/installed
 	$(PIP) --no-deps --target $@ "lightning==2.5.0.post0"
+
+# Apart from the other packages, since torchmetrics would import transformers in every job.
+$(HF)/downloaded: | $(VENV)/installed
+	$(PIP) --target $(HF)/site-packages transformers
+	PYTHONPATH=$(HF)/site-packages HF_HOME=$(HF)/home $(BIN)/python -c "import transformers as t; \
+		name = 'sentence-transformers/all-MiniLM-L6-v2'; t.AutoTokenizer.from_pretrained(name); t.AutoModel.from_pretrained(name)"
+	touch $@
 
 # Only linting needs Node.
 $(ESLINT): | $(VENV)/installed

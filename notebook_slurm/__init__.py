@@ -7,9 +7,13 @@ from notebook_slurm.errors import NotebookSlurmError, RunFailed, SlurmError, Usa
 from notebook_slurm.shipping.recipe import watch_trainers
 
 if TYPE_CHECKING:
+    from notebook_slurm.client.cells import cell
     from notebook_slurm.client.finding import attach, runs
     from notebook_slurm.client.fitting import fit
+    from notebook_slurm.client.mapping import map
     from notebook_slurm.client.run import Run
+    from notebook_slurm.client.session import Session
+    from notebook_slurm.client.sessions import session
     from notebook_slurm.client.submitting import script, submit
     from notebook_slurm.client.sweep import Sweep
     from notebook_slurm.client.tuning import tune
@@ -19,19 +23,27 @@ __all__ = [
     "NotebookSlurmError",
     "Run",
     "RunFailed",
+    "Session",
     "SlurmError",
     "Sweep",
     "UsageError",
     "attach",
+    "cell",
     "fit",
+    "map",
     "runs",
     "script",
+    "session",
     "submit",
     "tune",
 ]
 _HOMES = {
     "attach": "client.finding",
     "runs": "client.finding",
+    "cell": "client.cells",
+    "map": "client.mapping",
+    "Session": "client.session",
+    "session": "client.sessions",
     "fit": "client.fitting",
     "Run": "client.run",
     "script": "client.submitting",

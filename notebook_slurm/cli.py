@@ -56,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     signal = command("signal", "send a signal to the work's own handler")
     signal.add_argument("name", nargs="?", default="USR1")
     signal.add_argument("--rank", type=int)
+    command("stacks", "where each rank's Python is now")
     command("run", f"run a script written for torchrun: {_RUN_USAGE}", on_run=False)
     clean = command("clean", "delete old runs, and the data files that no run uses", on_run=False)
     clean.add_argument("runs", nargs="*", metavar="RUN", help="delete these, however new, and no others")
@@ -67,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 def _as_json(run: Run) -> dict[str, Any]:
     fields = dataclasses.asdict(run.summary())
     # JSON has no NaN.
-    fields["metrics"] = {name: value if math.isfinite(value) else None for name, value in fields["metrics"].items()}
+    fields["metrics"] = {name: value if math.isfinite(value) else None for name, value in run.latest().items()}
     return fields
 
 
@@ -98,7 +99,7 @@ def _show(run: Run, as_json: bool) -> None:
     stale = summary.stale and f"This state may be stale: {summary.stale}"
     print(*filter(None, (summary.reason, stale, summary.progress, summary.path)), sep="\n")
     sections = {
-        "Metrics": [f"{name} {value:.6g}" for name, value in summary.metrics.items()],
+        "Metrics": [f"{name} {value:.6g}" for name, value in run.latest().items()],
         "Checkpoints": [path.name for path in run.checkpoints],
         "History": run.history,
         "Failure": summary.traceback.splitlines(),
@@ -219,6 +220,8 @@ def _dispatch(words: list[str]) -> int:
         _follow(finding.attach(arguments.run), arguments.rank)
     elif arguments.command == "logs":
         print(finding.attach(arguments.run).logs(arguments.rank), end="")
+    elif arguments.command == "stacks":
+        print(finding.attach(arguments.run).stacks())
     elif arguments.command == "signal":
         print(finding.attach(arguments.run).signal(arguments.name, arguments.rank))
     else:

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
+import psutil
 from playwright.sync_api import expect, sync_playwright
 
 from tests.cluster import until
@@ -116,7 +117,7 @@ def server(scratch, *arguments, python=sys.executable):
     with (scratch / "server.log").open("w") as log:
         process = subprocess.Popen(command, env=environment | {"JUPYTER_TOKEN": TOKEN}, stderr=log)
     try:
-        until(lambda: "is running at" in (scratch / "server.log").read_text())
+        until(lambda: any(each.status == "LISTEN" for each in psutil.Process(process.pid).net_connections()))
         yield f"http://127.0.0.1:{port}", process
     finally:
         process.terminate()

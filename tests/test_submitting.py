@@ -1,6 +1,7 @@
 """What reaches the job, and what must not."""
 
 import functools
+import hashlib
 import importlib
 import multiprocessing
 import os
@@ -318,3 +319,33 @@ def test_the_demo_trains_locally_where_there_is_no_slurm(monkeypatch):
     assert "local: on this machine" in output
     assert "resumed exactly at step" in output
     assert int(re.search(r"Accuracy went from \d+% to (\d+)%", output)[1]) > 90
+
+
+@pytest.mark.slow
+def test_data_of_any_shape_is_written_once_and_a_changed_element_is_never_missed():
+    table = np.random.rand(300_000, 4)
+    data = {
+        "gaps": table[:, :-1],
+        "columns": np.asfortranarray(table)[:-1],
+        "times": np.arange(200_000).astype("datetime64[s]"),
+        "tensors": [torch.rand(25_000) for _ in range(300)],
+        "arrays": [np.random.rand(3_001) for _ in range(500)],
+    }
+
+    def files():
+        return {path: path.stat().st_size for path in Path("slurm_runs").glob(".data-*/*")}
+
+    def digest(data):
+        parts = [part for each in data.values() for part in (each if isinstance(each, list) else [each])]
+        return [(part.shape, hashlib.md5(np.asarray(part).tobytes()).hexdigest()) for part in parts]
+
+    run = ns.submit(digest, data)
+    assert run.result() == digest(data)
+    assert (run.path / "payload.pkl").stat().st_size < 5_000_000
+    before = files()
+    ns.submit(len, data).cancel()
+    assert files() == before
+    table[123_456, 1] += 1
+    data["tensors"][250].numpy()[7] += 1  # unseen by torch's count of writes
+    assert ns.submit(digest, data).result() == digest(data)
+    assert len(files()) <= len(before) + 3

@@ -30,10 +30,12 @@ class Plan:
     remarks: list[str] = field(default_factory=list)  # on what is left alone
 
 
+def _roots() -> list[Path]:
+    return list(dict.fromkeys([settings.root(settings.resolve({})), *index.roots()]))
+
+
 def _folders() -> list[RunFolder]:
-    here = settings.root(settings.resolve({}))
-    roots = dict.fromkeys([here, *(folder.path.parent for folder in index.folders(also_in=here))])
-    return [folder for root in roots for folder in usage.folders_in(root)]
+    return [folder for root in _roots() for folder in usage.folders_in(root)]
 
 
 def _opened(folder: RunFolder) -> Run | None:
@@ -72,6 +74,10 @@ def _reasons_to_keep(folders: Iterable[RunFolder]) -> dict[Path, str]:
             reasons[folder.path] = "it is a link to another place"
         if run and run.state in states.LIVE:
             reasons[folder.path] = f"it is {run.state}; cancel it first"
+        for awaited in (
+            run.tracker.history.submission.options.get("after", []) if run and run.state == "pending" else []
+        ):
+            reasons[Path(awaited)] = f"{folder.id} waits for it"
         start = run and run.tracker.history.submission.options.get("ckpt_path")
         if run and start and run.state in states.LIVE | {"paused"}:
             for parent in Path(start).resolve().parents:
@@ -81,7 +87,7 @@ def _reasons_to_keep(folders: Iterable[RunFolder]) -> dict[Path, str]:
 
 def _unused_data(folders: Sequence[RunFolder], going: Iterable[Path]) -> list[Path]:
     gone = set(going)
-    stores = {folder.data for folder in folders} | {RunFolder(settings.root(settings.resolve({})) / "any").data}
+    stores = {folder.data for folder in folders} | {RunFolder(root / "any").data for root in _roots()}
     unused = []
     for store in sorted(store for store in stores if store.is_dir() and not store.is_symlink()):
         used = usage.names_in(each for each in usage.folders_in(store.parent) if each.path not in gone)

@@ -69,6 +69,11 @@ def halt(tracker: Tracker, action: str) -> None:
         # It may have been requeued for another reason at the same moment.
         if (state := tracker.status.state) in states.FINAL:
             return
+    take_off(tracker, action)
+
+
+def take_off(tracker: Tracker, action: str) -> None:
+    """End the run without asking its job."""
     with tracker.folder.submitting():
         tracker.refresh()
         if tracker.is_live:
@@ -93,19 +98,26 @@ def _await_end_of_job(tracker: Tracker) -> None:
         tracker.refresh()
         if history.attempt and history.attempt.ended and history.attempt.ended["outcome"] != "requeuing":
             return
+        if history.submission.session and (history.attempt is None or history.attempt.ended):
+            return
         if not jobs.is_active(tracker.folder, history.submission):
             return
         time.sleep(pause)
         pause = min(pause * 1.5, 2)
 
 
-def resume(tracker: Tracker, changes: Options) -> None:
+def resume(tracker: Tracker, changes: Options, takes_it: Callable[[Options], bool]) -> None:
+    """`takes_it` offers the run to a session."""
     _require(tracker, "resume")
     with tracker.folder.submitting():
         options = jobs.placed(settings.changed(tracker.history.submission.options, changes))
         _await_end_of_job(tracker)
         _require(tracker, "resume")
-        _submit_again(tracker, options, continues=None)
+        if takes_it(options):
+            tracker.refresh()
+            watcher.watch(tracker)
+        else:
+            _submit_again(tracker, options, continues=None)
 
 
 def requeue(tracker: Tracker, changes: Options) -> None:

@@ -3,21 +3,9 @@
 from typing import Any
 
 from notebook_slurm.cluster import settings
-from notebook_slurm.cluster.layout import plan
+from notebook_slurm.cluster.layout import device_count, plan
 from notebook_slurm.cluster.options import Options, asks_for_gpus, combine
 from notebook_slurm.errors import UsageError
-
-
-def _count(devices: Any) -> int | None:
-    if devices in (None, "auto", -1, "-1"):
-        return None
-    if isinstance(devices, str) and "," in devices:
-        devices = [index for index in devices.split(",") if index.strip()]
-    if isinstance(devices, list | tuple) and devices:
-        return len(devices)
-    if not str(devices).isdigit() or int(devices) < 1:
-        raise UsageError(f"The Trainer's devices is {devices!r}; give a count, or leave it out.")
-    return int(devices)
 
 
 def _conflict(trainer_says: str, options_say: str) -> UsageError:
@@ -26,7 +14,7 @@ def _conflict(trainer_says: str, options_say: str) -> UsageError:
 
 def reconcile(trainer: dict[str, Any], call: Options) -> Options:
     """The run's options. The Trainer wins over settings, and must agree with the call."""
-    devices, nodes = _count(trainer.get("devices")), trainer.get("num_nodes")
+    devices, nodes = device_count(trainer.get("devices")), trainer.get("num_nodes")
     accelerator = trainer.get("accelerator", "auto")
     wants_gpus = accelerator in ("gpu", "cuda") or type(accelerator).__name__ == "CUDAAccelerator"
     from_trainer: Options = {}

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from notebook_slurm.client.run import Run
-from notebook_slurm.client.sweep import Sweep
 from notebook_slurm.client.watcher import watcher
 from notebook_slurm.cluster import values
 from notebook_slurm.errors import NotebookSlurmError, SlurmError, UsageError
@@ -47,8 +46,7 @@ def refusals(summary: Summary) -> dict[str, str | None]:
 def _resume_with_more_memory(run: Run) -> str:
     submission, used = run.tracker.history.submission, usage.latest(run.tracker.folder)
     name = next((name for name in ("mem", "mem_per_cpu", "mem_per_gpu") if name in submission.options), "mem")
-    asked = submission.options.get(name, "0G")
-    megabytes = int(asked[:-1]) * (1024 if asked.endswith("G") else 1)
+    megabytes = values.megabytes(submission.options.get(name, 0))
     if not (megabytes := megabytes or int(used.memory / submission.nodes / 2**20 if used else 0)):
         raise UsageError('How much memory it had is not known; say how much it needs: run.resume(mem="64G").')
     for factor in _MEMORY_FACTORS:
@@ -108,7 +106,7 @@ class Errands:
             return f"Stacks taken at step {run.step:,}"
         if action == "checkpoint":
             return f"Saved {returned.name}" if returned else "The work's handler has run"
-        return f"{CONTROLS[action].label} done" + ("" if isinstance(run, Sweep) else f" at step {run.step:,}")
+        return f"{CONTROLS[action].label} done" + f" at step {run.step:,}" * (type(run) is Run)
 
 
 errands_of = functools.cache(Errands)

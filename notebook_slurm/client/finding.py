@@ -5,7 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from notebook_slurm.client.run import Run
+from notebook_slurm.client.session import Session
 from notebook_slurm.client.sweep import Sweep
+from notebook_slurm.client.tracker import Tracker
 from notebook_slurm.client.watcher import watcher
 from notebook_slurm.cluster import settings
 from notebook_slurm.errors import UsageError, did_you_mean
@@ -13,6 +15,7 @@ from notebook_slurm.store import index
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.states import LIVE
 
+_KINDS: dict[str, type[Run]] = {"tune": Sweep, "session": Session}
 _known: dict[Path, Run] = {}
 _lock = threading.Lock()
 
@@ -20,7 +23,7 @@ _lock = threading.Lock()
 def open_run(folder: RunFolder) -> Run:
     with _lock:
         if folder.path not in _known:
-            _known[folder.path] = (Sweep if folder.read_spec().kind == "tune" else Run)(folder)
+            _known[folder.path] = _KINDS.get((tracker := Tracker(folder)).history.spec.kind, Run)(tracker)
         return _known[folder.path]
 
 

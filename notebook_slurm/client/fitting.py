@@ -4,14 +4,19 @@ import inspect
 import os
 import types
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from notebook_slurm.client import devices, submitting
+from notebook_slurm.client import devices, placing, submitting
 from notebook_slurm.client.run import Run
 from notebook_slurm.cluster import options as option_rules
+from notebook_slurm.cluster import settings
+from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.private.torch import uncompiled
 from notebook_slurm.shipping import recipe
+
+if TYPE_CHECKING:
+    from notebook_slurm.client.forks import Fork
 
 NO_STOPPING_RULE = "No max_epochs or max_steps is set, so Lightning's 1,000 epochs apply; --max-epochs sets them."
 
@@ -104,14 +109,22 @@ def fit(model: Any, /, *data: Any, trainer: Any = None, **options: Any) -> Run:
     `trainer` is a Trainer or a dict of its arguments. Options are sbatch's, with underscores, and ours.
     With `dry_run` it prints the job script and returns None.
     """
+    return submit_fit(model, data, trainer, option_rules.parse(options))
+
+
+def submit_fit(model: Any, data: tuple[Any, ...], trainer: Any, call: Options, fork: "Fork | None" = None) -> Run:
     as_given, model = model, uncompiled(model)
     lightning = family(model)
     from notebook_slurm.client import weights
 
-    call = option_rules.parse(options)
     loaders = named_data(type(model), data, lightning)
     arguments = trainer_arguments(trainer, lightning)
-    resolved = devices.reconcile(arguments, call)
+
+    def resolve() -> Options:
+        with settings.inheriting("its parent", fork.options if fork else {}):
+            return devices.reconcile(arguments, call)
+
+    resolved = placing.place("fit", call, resolve)
     for limit in (arguments.keys() & {"max_epochs", "max_steps"}) - call.keys():
         resolved.pop(limit, None)  # a default from the settings gives way to the Trainer
     if "save_signal" in call:
@@ -133,7 +146,9 @@ def fit(model: Any, /, *data: Any, trainer: Any = None, **options: Any) -> Run:
         work["compiled"] = as_given
     name = type(model).__name__
     parts = {name: model, **loaders, "trainer": arguments}
-    run = submitting.ship("fit", name.lower(), work, parts, resolved)
+    if fork:
+        work |= {"trainer_class": fork.trainer_class, "fork": {"lr": fork.lr, "definitions": fork.definitions}}
+    run = submitting.ship("fit", name.lower(), work, parts, resolved, fork)
     if not has_stopping_rule(arguments | resolved) and not arguments.get("fast_dev_run"):
         print(NO_STOPPING_RULE)
     if run:

@@ -1,10 +1,11 @@
 """A run's result and weights, as objects of this process."""
 
+import sys
 import threading
 from pathlib import Path
 from typing import Any
 
-from notebook_slurm.errors import UsageError
+from notebook_slurm.errors import RunFailed, UsageError
 from notebook_slurm.private.torch import uncompiled
 from notebook_slurm.shipping import payload, results, snapshot, versions
 from notebook_slurm.shipping.payload import Definition
@@ -21,9 +22,10 @@ class Outputs:
         self._lock = threading.RLock()
         self.originals: list[Definition] | None = None
         self.model: Any = None
+        self.namespace: dict[str, Any] | None = None  # where a cell's `out` variables go
         self.weights_as_submitted: str | None = None
 
-    def _unpack(self) -> payload.Payload:
+    def unpack(self) -> payload.Payload:
         versions.require_same_python(self._history.spec.versions, "Open the run in a kernel of that version.")
         with snapshot.borrowed(self._folder.code):
             # Globals of its own, so that none of the notebook's names is touched.
@@ -32,11 +34,11 @@ class Outputs:
     def definitions(self) -> list[Definition]:
         with self._lock:
             if self.originals is None:
-                unpacked = self._unpack() if self._folder.payload.exists() else payload.Payload({}, [])
+                unpacked = self.unpack() if self._folder.payload.exists() else payload.Payload({}, [])
                 self.originals, self.model = unpacked.definitions, unpacked.work.get("model")
             return self.originals
 
-    def _find(self, checkpoint: str | Path) -> Path:
+    def find(self, checkpoint: str | Path) -> Path:
         history = self._history
         if checkpoint == "last":
             if not history.checkpoints:
@@ -58,7 +60,7 @@ class Outputs:
         from notebook_slurm.client import weights
 
         self._folder.require_own()
-        path = self._find(checkpoint)
+        path = self.find(checkpoint)
         if model is None and self._history.spec.kind != "fit":
             raise UsageError(f"{self._folder.id} is not a fit, so name the model to load into: run.load(model).")
         if model is None:
@@ -85,7 +87,14 @@ class Outputs:
             return self._trained_model()
         if "result" not in history.memos:
             return None
-        return self.unpickle(self._folder.path / history.memos["result"])
+        value = self.unpickle(self._folder.path / history.memos["result"])
+        return self._take_from_cell(value) if history.spec.kind == "cell" else value
+
+    def _take_from_cell(self, kept: dict[str, Any]) -> Any:
+        (vars(sys.modules["__main__"]) if self.namespace is None else self.namespace).update(kept["out"])
+        if lost := [f"{name} did not come back: {why}." for name, why in kept["lost"].items()]:
+            raise RunFailed(" ".join([*lost, *[f"{', '.join(kept['out'])} did."] * bool(kept["out"])]))
+        return kept["value"]
 
     def unpickle(self, path: Path) -> Any:
         with snapshot.borrowed(self._folder.code):
@@ -99,5 +108,5 @@ class Outputs:
                 f"The model's weights have changed since {self._folder.id} was submitted, so they are left as they"
                 " are, and this result is a trained copy. run.load() overwrites them."
             )
-            return self.load(self._unpack().work["model"], "last")
+            return self.load(self.unpack().work["model"], "last")
         return self.load(None, "last")

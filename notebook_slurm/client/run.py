@@ -20,18 +20,33 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+def _parent_if_there(path: str) -> Run | None:
+    from notebook_slurm.client import finding
+
+    try:
+        return finding.open_run(RunFolder(Path(path)))
+    except UsageError:
+        return None
+
+
 class Run:
     """Work that was submitted. All that it knows is in its folder, so any process can attach to it."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.id = folder.id
-        self.path = folder.path
-        self.tracker = Tracker(folder)
+    def __init__(self, tracker: Tracker) -> None:
+        self.id = tracker.folder.id
+        self.path = tracker.folder.path
+        self.tracker = tracker
         self.outputs = Outputs(self.tracker.history)
         self._history = self.tracker.history
 
     def __repr__(self) -> str:
         return f"<Run {self.id}: {self.state}, job {self.job_id}, step {self.step:,}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that a job which runs after this one can be given it, and ask for its result."""
+        from notebook_slurm.client import finding
+
+        return finding.attach, (self.path,)
 
     @property
     def name(self) -> str:
@@ -92,13 +107,11 @@ class Run:
         with self.tracker.outlines() as outlines:
             return {name: outline.points[-1][1] for name, outline in outlines.series.items() if outline.points}
 
-    def summary(self, brief: bool = False) -> summaries.Summary:
+    def summary(self) -> summaries.Summary:
         """What the panel and `nbslurm show` say of the run."""
-        tracker, latest = self.tracker, {} if brief else self.latest()
+        tracker = self.tracker
         with tracker.lock:
-            return summaries.summarise(
-                self._history, tracker.status, tracker.job, tracker.stale, tracker.progress(), latest
-            )
+            return summaries.summarise(self._history, tracker.status, tracker.job, tracker.stale, tracker.progress())
 
     def charts_version(self) -> object:
         """Changes whenever `charts` does, and is quick to ask for."""
@@ -108,7 +121,10 @@ class Run:
     def charts(self) -> list[curves.Chart]:
         with self.tracker.outlines() as outlines, self.tracker.lock:
             self.tracker.refresh()
-            return curves.of_run(self._history, outlines)
+            own = curves.of_run(self._history, outlines)
+        if (parent := self._history.spec.parent) and (run := _parent_if_there(parent[0])):
+            return curves.branched(own, run.id, run.charts(), parent[1])
+        return own
 
     def plot(self) -> Figure:
         """The metrics' curves."""
@@ -130,7 +146,7 @@ class Run:
     def result(self, timeout: float | None = None) -> Any:
         """Wait, then return the function's value or, for a fit, the notebook's model with its trained weights."""
         status = self.wait(timeout).tracker.status
-        if status.state in ("completed", "stopped"):
+        if status.state in states.SUCCEEDED:
             return self._value()
         way_out = "run.resume() continues it" + "; run.load() gives its last weights" * bool(self.checkpoints)
         lines = [f"{self.id} {'failed' if status.state == 'failed' else 'is ' + status.state}: {status.reason}"]
@@ -166,7 +182,21 @@ class Run:
 
     def resume(self, **options: Any) -> None:
         """Continue a paused, stopped, failed or cancelled run from its last checkpoint."""
-        controls.resume(self.tracker, option_rules.parse(options))
+        from notebook_slurm.client import placing
+
+        changes = option_rules.parse(options)
+        controls.resume(self.tracker, changes, lambda resolved: placing.offer(self._history, changes, resolved))
+
+    def fork(
+        self, model: Any = None, checkpoint: str | Path = "last", *, lr: float | None = None, **options: Any
+    ) -> Run:
+        """A new run that goes on from a checkpoint of this fit, with a changed model or learning rate.
+
+        `model` defaults to the notebook's, as it is now. Options default to this run's.
+        """
+        from notebook_slurm.client import forks
+
+        return forks.fork(self, model, checkpoint, lr, options)
 
     def stop(self) -> None:
         """Finish now and keep the result."""

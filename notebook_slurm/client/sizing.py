@@ -58,8 +58,8 @@ def of_trial(trainable: Any, form: str, cpus: float | None, gpus: float | None) 
     return {"trial_cpus": cpus, "trial_gpus": gpus, "spreads": spreads}, own
 
 
-def allocate(call: Options, asked: dict[str, Any]) -> tuple[Options, Slots | None]:
-    """The options, with enough CPUs for the trials if none were named; and the slots, unless Slurm decides."""
+def allocate(call: Options, asked: dict[str, Any]) -> Options:
+    """The options, with enough CPUs for the trials if none were named."""
     options = jobs.placed(settings.resolve(call))
     if "save_signal" in call or "ckpt_path" in call:
         raise UsageError("A sweep's trials start afresh and save by themselves; leave out save_signal and ckpt_path.")
@@ -67,15 +67,21 @@ def allocate(call: Options, asked: dict[str, Any]) -> tuple[Options, Slots | Non
         raise UsageError("A sweep has one task on each node; give its CPUs with -c.")
     options = option_rules.combine(options, {"ntasks": None, "save_signal": None})
     layout = plan(options, "tune")
-    cpus = options.get("cpus_per_task") or options.get("cpus_per_gpu", 0) * layout.gpus_per_node
-    if not cpus and options["local"]:
-        cpus = len(os.sched_getaffinity(0))
-    if not cpus and options.get("exclusive"):
-        return options, None
-    if not cpus:
+    if not _cpus(options) and not options.get("exclusive"):
         trials = max(int(layout.gpus_per_node / (asked["trial_gpus"] or 1)), 1)
         each = (asked["trial_cpus"] or 1) / (layout.nodes if asked["spreads"] else 1)
-        cpus = options["cpus_per_task"] = math.ceil(each * (1 if asked["spreads"] else trials))
-    slots = Slots.of(layout.nodes, cpus, layout.gpus_per_node, **asked)
-    slots.require_fit()
-    return options, slots
+        options["cpus_per_task"] = math.ceil(each * (1 if asked["spreads"] else trials))
+    if slots := slots_of(options, asked):
+        slots.require_fit()
+    return options
+
+
+def _cpus(options: Options) -> int:
+    cpus: int = options.get("cpus_per_task") or options.get("cpus_per_gpu", 0) * plan(options, "tune").gpus_per_node
+    return cpus or (len(os.sched_getaffinity(0)) if options["local"] else 0)
+
+
+def slots_of(options: Options, asked: dict[str, Any]) -> Slots | None:
+    """None if Slurm decides how many CPUs there are."""
+    layout, cpus = plan(options, "tune"), _cpus(options)
+    return Slots.of(layout.nodes, cpus, layout.gpus_per_node, **asked) if cpus else None

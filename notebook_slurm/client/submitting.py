@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from notebook_slurm.client import checking
-from notebook_slurm.client.finding import open_run
+from notebook_slurm.client import checking, placing
+from notebook_slurm.client.finding import attach, open_run
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watcher import watcher
 from notebook_slurm.cluster import environment, jobs, settings
@@ -19,9 +19,13 @@ from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import UsageError
 from notebook_slurm.shipping import ambient, blame, payload, redefined, sizes, snapshot, usage, versions
-from notebook_slurm.shipping.buffers import Buffers
+from notebook_slurm.shipping.datafiles import DataFiles
+from notebook_slurm.shipping.payload import Definition
 from notebook_slurm.store import index
-from notebook_slurm.store.folder import RunFolder, Spec
+from notebook_slurm.store.folder import RunFolder, Spec, share
+
+if TYPE_CHECKING:
+    from notebook_slurm.client.forks import Fork
 
 # One at a time: each takes the random streams in turn, and may remove data files if it fails.
 _submitting = threading.Lock()
@@ -29,20 +33,36 @@ _LOOP = "job.steps("  # seen in the source, it enables the controls during start
 _FOR_FITS = ("max_epochs", "max_steps", "ckpt_path")
 
 
-def _plan(kind: str, default_name: str, options: Options) -> tuple[RunFolder, Spec, Options] | None:
-    """None after a dry run. Raises for anything that can be known before a file is written."""
+def plan(kind: str, default_name: str, options: Options) -> tuple[RunFolder, Spec, Options]:
+    """Raises for anything that can be known before a file is written."""
     options = jobs.placed(options)
     folder = RunFolder.propose(settings.root(options), options.get("name", default_name))
     spec = Spec(options.get("name", default_name), kind, os.getcwd(), sys.executable)
     if not os.path.isdir(options.get("chdir", ".")):
         raise UsageError(f"chdir is {options['chdir']}, which is not a folder.")
-    job_script = jobs.script(folder, spec, options, 1)
-    if options.get("dry_run"):
-        print(job_script)
-        return None
+    if "after" in options:
+        options["after"] = [str(_awaited(each).path) for each in options["after"]]
+    jobs.script(folder, spec, options, 1)
     spec.environment, spec.withheld = environment.recordable(environment.inherited(options["local"]))
     spec.import_paths = snapshot.import_paths()
     return folder, spec, options
+
+
+def _awaited(key: Any) -> Run:
+    if not isinstance(key, Run | str | int | Path):
+        raise UsageError(f"after takes runs or their ids, not {key!r:.60}.")
+    (run := attach(key)).tracker.folder.require_own()
+    if run.state == "cancelled" or run.tracker.history.spec.kind == "session":
+        raise UsageError(
+            f"Cannot run after {run.id}: it is {'cancelled' if run.state == 'cancelled' else 'a session'}."
+        )
+    return run
+
+
+def is_dry(folder: RunFolder, spec: Spec, options: Options) -> bool:
+    if options.get("dry_run"):
+        print(jobs.script(folder, spec, options, 1))
+    return bool(options.get("dry_run"))
 
 
 def _remove_data(folder: RunFolder, written: list[Path]) -> None:
@@ -55,68 +75,120 @@ def _remove_data(folder: RunFolder, written: list[Path]) -> None:
 
 
 @contextmanager
-def _building(folder: RunFolder) -> Iterator[Buffers]:
-    data = Buffers(folder.data)
+def building(folder: RunFolder) -> Iterator[DataFiles]:
+    data = DataFiles(folder.data)
     new_folders = [path for path in (folder.data, *folder.path.parents) if not path.exists()]
-    try:
-        with usage.adding():
-            folder.create()
-            yield data
-    except BaseException as error:
-        shutil.rmtree(folder.path, ignore_errors=True)
-        if data.written:
-            _remove_data(folder, data.written)
-        for path in new_folders:
-            with suppress(OSError):
-                path.rmdir()
-        if isinstance(error, OSError):
-            raise jobs.cannot_write(folder, error) from None
-        raise
+    with _submitting:
+        try:
+            with usage.adding():
+                folder.create()
+                yield data
+        except BaseException as error:
+            shutil.rmtree(folder.path, ignore_errors=True)
+            if data.written:
+                _remove_data(folder, data.written)
+            for path in new_folders:
+                with suppress(OSError):
+                    path.rmdir()
+            if isinstance(error, OSError):
+                raise jobs.cannot_write(folder, error) from None
+            raise
 
 
-def _queue(folder: RunFolder, spec: Spec, options: Options) -> Run:
+def finish(folder: RunFolder, spec: Spec, options: Options) -> None:
     folder.write_spec(spec)
     if options.get("check"):
         checking.require_pass(folder, spec, options)
     index.remember(folder.path.parent)
-    jobs.submit(folder, spec, options, 1, folder.add_request)
+
+
+def watched(folder: RunFolder) -> Run:
     run = open_run(folder)
     watcher.watch(run.tracker)
     return run
 
 
-def ship(kind: str, name: str, work: dict[str, Any], parts: Mapping[str, object], options: Options) -> Run | None:
-    """Submit pickled work. `parts` are its pieces under the names that an error should call them."""
-    if (planned := _plan(kind, name, options)) is None:
-        return None
-    folder, spec, options = planned
+def queue(folder: RunFolder, spec: Spec, options: Options) -> Run:
+    session = options.pop(placing.IN_SESSION, None)
+    finish(folder, spec, options)
+    if not (session and placing.hand_in(session, folder, spec, options, 1)):
+        jobs.submit(folder, spec, options, 1, folder.add_request)
+    return watched(folder)
+
+
+@contextmanager
+def packing(
+    folder: RunFolder,
+    spec: Spec,
+    options: Options,
+    work: dict[str, Any],
+    parts: Mapping[str, object],
+    fork: "Fork | None" = None,
+) -> Iterator[list[Definition]]:
+    """Fills a new folder, and removes it unless the block succeeds. `parts` are the work's pieces, by their names."""
     same_cpus = options["local"] and not options.keys() & {"ntasks", "ntasks_per_node", "cpus_per_task"}
-    with _submitting, _building(folder) as data, ambient.taken(same_cpus) as taken:
+    with building(folder) as data, ambient.taken(same_cpus) as taken:
         try:
             packed = payload.dump({**work, "ambient": taken}, folder, data)
         except OSError:
             raise
         except Exception as error:
-            culprit = blame.culprit({**parts, "signal handlers": taken.handlers}) or name
+            culprit = blame.culprit({**parts, "signal handlers": taken.handlers}) or spec.name
             raise UsageError(
                 f"{culprit} cannot be sent to the job: {error}. Create it in the job, inside setup() or the function."
             ) from None
-        for notice in redefined.notices(packed.definitions, packed.named):
+        notebooks = [each for each in packed.definitions if not fork or each not in fork.definitions]
+        for notice in redefined.notices(notebooks, packed.named):
             print(notice)
-        if (total := folder.payload.stat().st_size + sum(data.sizes.values())) >= sizes.WORTH_SAYING:
-            print(sizes.describe(parts, total))
+        size = folder.payload.stat().st_size
+        if size + sum(data.sizes[path.name] for path in data.written) >= sizes.WORTH_SAYING:
+            print(sizes.describe(parts, size + sum(data.sizes.values())))
         spec.origins, spec.versions = snapshot.take(folder.code, packed.cells.text), versions.of(packed.modules)
-        spec.saves = kind in ("fit", "tune") or _LOOP in packed.cells.text
-        run = _queue(folder, spec, options)
-    run.outputs.originals = packed.definitions
+        spec.saves |= spec.kind in ("fit", "tune") or _LOOP in packed.cells.text
+        if fork:
+            share(fork.checkpoint, folder.start)
+            spec.parent = fork.parent
+        yield packed.definitions
+
+
+def ship(
+    kind: str,
+    name: str,
+    work: dict[str, Any],
+    parts: Mapping[str, object],
+    options: Options,
+    fork: "Fork | None" = None,
+) -> Run | None:
+    folder, spec, options = plan(kind, name, options)
+    if is_dry(folder, spec, options):
+        return None
+    spec.saves = work.get("saves", False)
+    with packing(folder, spec, options, work, parts, fork) as definitions:
+        run = queue(folder, spec, options)
+    run.outputs.originals = definitions
     return run
 
 
-def _resolve(given: Mapping[str, object]) -> Options:
+def parse_call(given: Mapping[str, object]) -> Options:
+    """For any work but a fit."""
     call = option_rules.parse(given)
     for name in call.keys() & _FOR_FITS:
         raise UsageError(f"{name} is an option of a Lightning fit only.")
-    return settings.resolve(call)
+    return call
+
+
+def _resolve(kind: str, given: Mapping[str, object]) -> Options:
+    call = parse_call(given)
+    return placing.place(kind, call, lambda: settings.resolve(call))
+
+
+def name_of(function: Any, caller: str) -> str:
+    if not callable(function):
+        raise UsageError(
+            f"{caller} takes a function, not {type(function).__name__}: ns.{caller}(f, x), not ns.{caller}(f(x))."
+        )
+    inner = function.func if isinstance(function, functools.partial) else function
+    return getattr(inner, "__name__", type(inner).__name__).strip("<>")
 
 
 def submit(function: Callable[..., Any], /, *args: Any, **options: Any) -> Run:
@@ -124,14 +196,9 @@ def submit(function: Callable[..., Any], /, *args: Any, **options: Any) -> Run:
 
     With `dry_run` it prints the job script and returns None.
     """
-    if not callable(function):
-        raise UsageError(
-            f"submit takes a function, not {type(function).__name__}: ns.submit(f, x), not ns.submit(f(x))."
-        )
-    inner = function.func if isinstance(function, functools.partial) else function
-    name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
+    name = name_of(function, "submit")
     parts = {name: function} | {f"argument {place}": value for place, value in enumerate(args, 1)}
-    return ship("function", name, {"function": function, "args": args}, parts, _resolve(options))  # type: ignore[return-value]
+    return ship("function", name, {"function": function, "args": args}, parts, _resolve("function", options))  # type: ignore[return-value]
 
 
 def script(path: str | os.PathLike[str], /, *argv: object, **options: Any) -> Run:
@@ -144,13 +211,13 @@ def script(path: str | os.PathLike[str], /, *argv: object, **options: Any) -> Ru
         raise UsageError(f"Cannot read the script {file}: {error.strerror}.") from None
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{file} is not a Python script that can run: {error}.") from None
-    if (planned := _plan("script", file.stem, _resolve(options))) is None:
+    folder, spec, resolved = plan("script", file.stem, _resolve("script", options))
+    if is_dry(folder, spec, resolved):
         return None  # type: ignore[return-value]
-    folder, spec, resolved = planned
     spec.argv = [str(file), *map(str, argv)]
     spec.import_paths = []
-    with _submitting, _building(folder):
+    with building(folder):
         folder.script.write_bytes(source)
         text = source.decode(errors="replace")
         spec.origins, spec.saves = snapshot.take(folder.code, text, file.resolve().parent), _LOOP in text
-        return _queue(folder, spec, resolved)
+        return queue(folder, spec, resolved)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from notebook_slurm.client import controls
 from notebook_slurm.client.run import Run
+from notebook_slurm.client.tracker import Tracker
 from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.shipping import recipe, snapshot
-from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.trials import Trial, Trials
 from notebook_slurm.views import curves
 
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 class Sweep(Run):
     """A run of Ray Tune. Its `step` counts the trials that have ended."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        super().__init__(folder)
-        self._trials = Trials(folder.trials)
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__(tracker)
+        self._trials = Trials(tracker.folder.trials)
 
     def read_trials(self) -> Trials:
         """Hold `tracker.lock` while reading them."""

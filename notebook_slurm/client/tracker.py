@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from notebook_slurm.client import verdicts
-from notebook_slurm.cluster import jobs, slurm
+from notebook_slurm.cluster import chains, jobs, slurm
 from notebook_slurm.errors import SlurmError, UsageError
 from notebook_slurm.store import states
 from notebook_slurm.store.folder import RunFolder
@@ -40,7 +40,7 @@ class Tracker:
         self._outlines: Outlines | None = None
         self._reading = threading.Lock()
         self._suspect_until = 0.0
-        self._job_log = Follower(folder.job_log(self.history.submission.number))
+        self._job_log = Follower(self.history.submission.job_log(folder))
         self._phase = self._current_phase()
         self.needs_query = not self.is_settled  # something happened whose outcome only Slurm knows
 
@@ -63,10 +63,10 @@ class Tracker:
 
     @property
     def is_settled(self) -> bool:
-        """Running, with nothing afoot that Slurm would know more of."""
+        """Running or waiting in a session, with nothing afoot that Slurm would know more of."""
         attempt = self.history.attempt
-        is_calm = attempt is not None and not attempt.interrupted and not attempt.ended
-        return is_calm and self.status.state == "running" and time.monotonic() > self._suspect_until
+        is_calm = not (attempt.interrupted or attempt.ended) if attempt else bool(self.history.submission.session)
+        return is_calm and self.status.state in ("running", "pending") and time.monotonic() > self._suspect_until
 
     def progress(self) -> Progress:
         with self.lock:
@@ -103,7 +103,7 @@ class Tracker:
         self.history.refresh()
         if (phase := self._current_phase()) != self._phase:
             if phase[0] != self._phase[0]:
-                self.job, self._job_log = None, Follower(self.folder.job_log(self.history.submission.number))
+                self.job, self._job_log = None, Follower(self.history.submission.job_log(self.folder))
             self._phase, self.needs_query = phase, self.needs_query or not self.is_settled
         # srun reports a task's death there, which saves waiting for the next query.
         if self.is_live and b"error" in self._job_log.read(at_most=1 << 12):
@@ -131,10 +131,11 @@ class Tracker:
             self.stale, self.was_queried = None, True
             if number != self.history.submission.number or not self.is_live:
                 return
-            self.job = job = queue.get(self.folder.job_script(number))
+            self.job = job = queue.get(self.history.submission.job_key(self.folder))
             if job is None or job.state in slurm.ENDED:
                 self._job_is_over(number, job)
             attempt = self.history.attempt
+        chains.release(self.history, job)
         if self.awaits_lifting and attempt and job and job.restarts > attempt.restart:
             self._lift_hold(job, attempt.number)
 

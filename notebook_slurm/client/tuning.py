@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from notebook_slurm.client import fitting, searching, sizing, submitting
+from notebook_slurm.client import fitting, placing, searching, sizing, submitting
 from notebook_slurm.client.sweep import Sweep
 from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.cluster import values
@@ -127,7 +127,8 @@ def tune(
     work["samples"] = _number("samples", samples, values.count)
     work["uses_ray"] = work["resources"]["spreads"] or "remote" in sizing.names_in(trainable)
     work["seed"] = random.getrandbits(32)
-    resolved, slots = sizing.allocate(call, work["resources"])
+    resolved = placing.place("tune", call, lambda: sizing.allocate(call, work["resources"]))
+    slots = sizing.slots_of(resolved, work["resources"])
 
     if work["resources"]["spreads"] and work["resources"]["trial_cpus"] is None:
         print("Each trial starts its own Ray Train workers, so -c and --gpus must cover them.")

@@ -8,6 +8,7 @@ from notebook_slurm.store.lines import Follower, last_write
 from notebook_slurm.store.states import OUT_OF_MEMORY, JobView, Status
 
 LATE_SECONDS = 75  # NFS may show a file's last lines a minute late
+_HANDOVER_SECONDS = 5
 _PAUSES = {
     "TIMEOUT": "time limit",
     "DEADLINE": "deadline",
@@ -18,6 +19,8 @@ _PAUSES = {
 
 
 def _interrupted(history: History, cause: str) -> Status:
+    if cause != "cancelled" and history.spec.kind == "session":
+        return Status("stopped", cause)
     if cause == "cancelled":
         return Status("cancelled", "by scancel")
     if history.can_save or cause == "SIGTERM":
@@ -28,9 +31,14 @@ def _interrupted(history: History, cause: str) -> Status:
 def conclude(history: History, job: JobView | None) -> Status | None:
     """`job` has ended, or is None if it is gone. Returns None while the job's own word may still arrive."""
     folder, submission, attempt = history.folder, history.submission, history.attempt
-    log_file = folder.job_log(submission.number)
+    log_file = submission.job_log(folder)
     log = Follower(log_file).read(at_most=1 << 14).decode(errors="replace")
     state = job.state if job else ""
+    if submission.session and not (attempt and attempt.ended):
+        # A session hands its runs on before it ends, so this is one that it could not.
+        if not submission.local and job and job.end and time.time() - job.end < _HANDOVER_SECONDS:
+            return None
+        return Status("paused", "its session ended before it could go on; resume it")
     if state == "CANCELLED":
         return _interrupted(history, "cancelled")
     if state in _PAUSES:

@@ -1,5 +1,6 @@
 """The environment that a job gets, and the part of it that may be written down."""
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ _NEVER = re.compile(
 )
 _OF_THIS_HOST = re.compile(r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|XDG_RUNTIME_DIR|HOSTNAME")
 _OF_THIS_ALLOCATION = re.compile(r"TMP(DIR)?|(OMP|MKL|OPENBLAS)_NUM_THREADS|ENVIRONMENT")
+_OF_THIS_LOGIN = re.compile(r"(SSH|DBUS|XDG|VSCODE|GPG|KRB5)\w*|XAUTHORITY|INVOCATION_ID")
 # sbatch lets its variables overrule the script, so only these stay, and only where the option is not set.
 _SITE_DEFAULTS = {
     "SBATCH_ACCOUNT": "account",
@@ -56,6 +58,19 @@ def recordable(environment: Mapping[str, str]) -> tuple[dict[str, str], list[str
     """The variables that go into the run's folder, and the names of those whose values do not."""
     withheld = sorted(name for name, value in environment.items() if _is_secret(name, value))
     return {name: value for name, value in environment.items() if name not in withheld}, withheld
+
+
+def _tag(name: str, salt: str) -> str:
+    return hashlib.sha256(os.fsencode(f"{salt} {name} {os.environ.get(name)}")).hexdigest()[:4]
+
+
+def tags(withheld: list[str], salt: str) -> dict[str, str]:
+    """Sixteen bits of each secret's hash: enough to see that it has changed, and too few to find it by."""
+    return {name: _tag(name, salt) for name in withheld}
+
+
+def changed_secrets(withheld: list[str], earlier: Mapping[str, str], salt: str) -> list[str]:
+    return [name for name in withheld if not _OF_THIS_LOGIN.fullmatch(name) and earlier.get(name) != _tag(name, salt)]
 
 
 def for_job(spec: Spec, options: Options) -> dict[str, str]:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.cluster import environment, local, settings, slurm, values
+from notebook_slurm.cluster import chains, environment, local, settings, slurm, values
 from notebook_slurm.cluster.layout import plan, sbatch_options
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import SlurmError, UsageError
@@ -32,7 +32,12 @@ def interpreter(spec: Spec, options: Options) -> list[str]:
     return [*shlex.split(options.get("wrapper", "")), options.get("python", spec.python)]
 
 
-def script(folder: RunFolder, spec: Spec, options: Options, number: int) -> str:
+def _must_wait(folder: RunFolder, options: Options) -> bool:
+    has_started = "after" in options and folder.events.exists() and folder.events.stat().st_size
+    return not has_started and chains.unfinished(options.get("after", [])) is not None
+
+
+def script(folder: RunFolder, spec: Spec, options: Options, number: int, array: str = "") -> str:
     layout = plan(options, spec.kind)
     limit = int(values.seconds(options.get("time", 0)))
     warning = min(_WARNING_SECONDS, limit // 4) if limit else _WARNING_SECONDS
@@ -52,10 +57,16 @@ def script(folder: RunFolder, spec: Spec, options: Options, number: int) -> str:
         raise UsageError(f"Slurm cannot write to {str(folder.path.parent)!r}: set root to a plainer path.")
     srun = ["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--input=none"]
     srun += [f"--ntasks={layout.tasks}", f"--ntasks-per-node={layout.tasks_per_node}"]
+    # A session asks for what a fit would, and its one task on each node gets all of that.
+    asked = plan(options, "fit") if spec.kind == "session" else layout
     if "cpus_per_task" in options:
-        srun.append(f"--cpus-per-task={options['cpus_per_task']}")
-    told = {"job_name": folder.id} | sbatch_options(options, layout)
-    told |= {"output": str(folder.job_log(number)).replace("%", "%%"), "export": "ALL"}
+        srun.append(f"--cpus-per-task={options['cpus_per_task'] * asked.tasks // layout.tasks}")
+    told = {"job_name": folder.id.removesuffix(slurm.ANY_INDEX)} | sbatch_options(options, asked)
+    output = folder.job_log(number).relative_to(folder.path.parent)
+    told |= {"output": f"{str(folder.path.parent).replace('%', '%%')}/{output}", "export": "ALL"}
+    told |= {"array": array} if array else {}
+    if _must_wait(folder, options):
+        told["hold"] = True
     # srun kills every task when a node restarts under it, and Slurm need not requeue the job for that.
     rescue = shlex.join([*python, RESCUE, str(folder.path), str(number)])
     return submitit.sbatch_script(f"{shlex.join(srun + task)} ||\n{rescue}", told, setup, warning)
@@ -90,25 +101,46 @@ def _find(path: Path, patience: float) -> str | None:
     while True:
         with suppress(SlurmError):
             if job := slurm.queue().get(path):
-                return job.id
+                return job.id.partition("_")[0]
         if time.monotonic() >= give_up:
             return None
         time.sleep(2)
 
 
-def _sbatch(path: Path, cwd: str, variables: dict[str, str]) -> str:
+def _sbatch(path: Path, cwd: str, variables: dict[str, str], key: Path) -> str:
     try:
         return submitit.sbatch(path, cwd, variables)
     except submitit.Refused as error:
         # Never send it again: the controller may have queued the first.
         lost = any(words in str(error).lower() for words in _LOST_REPLY)
-        if lost and (job_id := _find(path, _LOST_REPLY_SECONDS)):
+        if lost and (job_id := _find(key, _LOST_REPLY_SECONDS)):
             return job_id
         raise _refusal(error) from None
     except KeyboardInterrupt:
-        if job_id := _find(path, 0):
+        if job_id := _find(key, 0):
             slurm.command("scancel", job_id)
         raise
+
+
+def record(
+    folder: RunFolder, spec: Spec, options: Options, number: int, journal: Callable[..., None], **fields: object
+) -> None:
+    """Written first, because the job may start before sbatch returns."""
+    layout = plan(options, spec.kind)
+    try:
+        for file in (folder.job_log(number), *map(folder.log, range(layout.tasks))):
+            file.touch()
+    except OSError as error:
+        raise cannot_write(folder, error) from None
+    fields = {"nodes": layout.nodes, "tasks": layout.tasks, "gpus": layout.gpus, "continues": None} | fields
+    journal("submitted", number=number, options=options, host=socket.gethostname(), **fields)
+
+
+def _write(folder: RunFolder, path: Path, text: str) -> None:
+    try:
+        path.write_text(text)
+    except OSError as error:
+        raise cannot_write(folder, error) from None
 
 
 def submit(
@@ -120,44 +152,50 @@ def submit(
     continues: int | None = None,
 ) -> str:
     """Queue the run's job and return its id. `journal` is the caller's side of the run's history."""
-    layout = plan(options, spec.kind)
-    path, log = folder.job_script(number), folder.job_log(number)
-    try:
-        path.write_text(script(folder, spec, options, number))
-        for file in (log, *map(folder.log, range(layout.tasks))):
-            file.touch()
-    except OSError as error:
-        raise cannot_write(folder, error) from None
-    # Written first, because the job may start before sbatch returns.
-    journal(
-        "submitted",
-        number=number,
-        options=options,
-        host=socket.gethostname(),
-        nodes=layout.nodes,
-        tasks=layout.tasks,
-        gpus=layout.gpus,
-        continues=continues,
-    )
+    _write(folder, path := folder.job_script(number), script(folder, spec, options, number))
+    record(folder, spec, options, number, journal, continues=continues)
     variables = environment.for_job(spec, options)
     try:
         if options.get("local"):
-            job_id = local.start(path, log, spec.cwd, variables)
+            job_id = local.start(path, folder.job_log(number), spec.cwd, variables)
         else:
-            job_id = _sbatch(path, spec.cwd, variables)
+            job_id = _sbatch(path, spec.cwd, variables, key=path)
     except BaseException:
         journal("withdrawn", submission=number)
         raise
     journal("queued", submission=number, job_id=job_id)
     if missing := [name for name in spec.withheld if name not in os.environ]:
         journal("note", text=f"job {job_id} lacks {', '.join(missing)}: not set where it was submitted from")
+    if "after" in options:
+        chains.follow([folder], options)
     return job_id
 
 
+def array_script(first: RunFolder, spec: Spec, options: Options, count: int, at_once: int | None) -> str:
+    pattern = RunFolder(first.path.with_name(first.id.removesuffix("-0") + slurm.ANY_INDEX))
+    return script(pattern, spec, options, 1, array=f"0-{count - 1}" + f"%{at_once}" * bool(at_once))
+
+
+def submit_array(folders: list[RunFolder], spec: Spec, options: Options, at_once: int | None) -> None:
+    """The folders' names end in -0, -1 and so on."""
+    first = folders[0]
+    _write(first, path := first.jobs / slurm.ARRAY_SCRIPT, array_script(first, spec, options, len(folders), at_once))
+    for folder in folders:
+        record(folder, spec, options, 1, folder.add_request)
+    job_id = _sbatch(path, spec.cwd, environment.for_job(spec, options), key=first.job_script(1))
+    for index, folder in enumerate(folders):
+        folder.add_request("queued", submission=1, job_id=f"{job_id}_{index}")
+    if "after" in options:
+        chains.follow(folders, options)
+
+
 def cancel(folder: RunFolder, submission: Submission) -> None:
+    """A run in a session needs no more than its verdict, which its leader or the session reads."""
+    if submission.session:
+        return
     if not submission.local:
         # Looked up by its script, so that a stranger with a reused id is left alone.
-        job = slurm.queue().get(folder.job_script(submission.number))
+        job = slurm.queue().get(submission.job_key(folder))
         if job and job.state not in slurm.ENDED:
             slurm.command("scancel", job.id)
     elif submission.job_id and local.is_alive(submission.job_id, folder.path):
@@ -167,13 +205,15 @@ def cancel(folder: RunFolder, submission: Submission) -> None:
 
 def is_active(folder: RunFolder, submission: Submission) -> bool:
     if submission.local:
-        return bool(submission.job_id and local.is_alive(submission.job_id, folder.path))
-    job = slurm.queue().get(folder.job_script(submission.number))
+        return bool(submission.job_id and local.is_alive(submission.job_id, submission.job_of(folder)[0].path))
+    job = slurm.queue().get(submission.job_key(folder))
     return job is not None and job.state not in slurm.ENDED
 
 
 def require_reachable(submission: Submission) -> None:
     """Raise if the job could not be cancelled from here."""
+    if submission.session:
+        return
     if not submission.local:
         slurm.queue()
     elif submission.host != socket.gethostname():

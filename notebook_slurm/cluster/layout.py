@@ -1,6 +1,7 @@
 """How many nodes, tasks and GPUs a set of options comes to."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from notebook_slurm.cluster.options import SBATCH, Options, split_gres
 from notebook_slurm.errors import UsageError
@@ -22,6 +23,19 @@ class Layout:
     @property
     def gpus(self) -> int:
         return self.nodes * self.gpus_per_node
+
+
+def device_count(devices: Any) -> int | None:
+    """From a Trainer's `devices`."""
+    if devices in (None, "auto", -1, "-1"):
+        return None
+    if isinstance(devices, str) and "," in devices:
+        devices = [index for index in devices.split(",") if index.strip()]
+    if isinstance(devices, list | tuple) and devices:
+        return len(devices)
+    if not str(devices).isdigit() or int(devices) < 1:
+        raise UsageError(f"The Trainer's devices is {devices!r}; give a count, or leave it out.")
+    return int(devices)
 
 
 def _per_node(name: str, total: int, nodes: int) -> int:
@@ -57,6 +71,8 @@ def plan(options: Options, kind: str) -> Layout:
         gpus *= tasks
     if kind == "fit" and tasks and 0 < gpus < tasks:
         raise UsageError(f"{tasks} tasks on a node cannot share {gpus} GPUs. Leave the tasks out: one per GPU.")
+    if kind == "session":  # one worker on each node starts the tasks of its runs
+        tasks = 1
     return Layout(nodes, tasks or (max(gpus, 1) if kind in ("fit", "script") else 1), gpus, gpu_type)
 
 

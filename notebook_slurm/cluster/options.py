@@ -39,11 +39,13 @@ SBATCH: dict[str, Parser] = {
 }
 OURS: dict[str, Parser] = {
     **_each("name profile root ckpt_path python", values.text),
-    **_each("local check dry_run lift_requeue_hold", values.switch),
+    **_each("local check dry_run lift_requeue_hold session", values.switch),
     **_each("max_epochs max_steps", values.limit),
-    **_each("checkpoint_every save_grace ray_timeout", values.duration),
+    **_each("checkpoint_every save_grace ray_timeout idle_timeout", values.duration),
     "setup": values.shell_lines,
     "wrapper": values.command,
+    "after": values.several,
+    "preload": values.module_names,
     "max_requeues": values.whole_number,
     "save_signal": values.signal_name,
 }
@@ -54,6 +56,7 @@ DEFAULTS: Options = {
     "max_requeues": 10,
     "save_grace": "00:00:20",
     "ray_timeout": "00:05:00",
+    "idle_timeout": "00:15:00",
     "lift_requeue_hold": True,
 }
 SHORT = dict(
@@ -73,7 +76,7 @@ REFUSED = {
         ("gpus_per_socket", "ntasks_per_gpu", "tres_per_task"), "ask with gpus and ntasks-per-node instead"
     ),
     "signal": "the job needs it for the time limit; name a handler's signal with save-signal",
-    "array": "submit in a loop instead",
+    "array": "ns.map makes an array",
     "clusters": "submit from that cluster's own login node",
     "test_only": "use dry-run",
 }

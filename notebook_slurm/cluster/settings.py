@@ -4,6 +4,9 @@ import os
 import re
 import sys
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import platformdirs
@@ -17,6 +20,7 @@ PREFIX = "NOTEBOOK_SLURM_"
 
 Layer = tuple[str, Options]  # where it was set, and what
 kernel_defaults: Options = {}
+_inherited: ContextVar[tuple[Layer, ...]] = ContextVar("inherited", default=())
 
 
 def files() -> list[Path]:
@@ -70,7 +74,7 @@ def layers(*calls: Layer) -> list[Layer]:
         if name.startswith(PREFIX) and value
     }
     found.append(("environment", options.parse(variables, spell=lambda name: PREFIX + name.upper())))
-    found += [("%slurm_config", dict(kernel_defaults)), *calls]
+    found += [("%slurm_config", dict(kernel_defaults)), *_inherited.get(), *calls]
 
     chooser = max((index for index, (_, layer) in enumerate(found) if "profile" in layer), default=None)
     if chooser is not None and (chosen := found[chooser][1]["profile"]) is not None:
@@ -81,13 +85,23 @@ def layers(*calls: Layer) -> list[Layer]:
     return found
 
 
+@contextmanager
+def inheriting(source: str, inherited: Options) -> Iterator[None]:
+    """Meanwhile these stand above the settings and below the call, as a session's or a fork's parent's do."""
+    token = _inherited.set((*_inherited.get(), (source, inherited)))
+    try:
+        yield
+    finally:
+        _inherited.reset(token)
+
+
 def resolve(call: Options) -> Options:
     return options.combine(*(layer for _, layer in layers(("the call", call))))
 
 
 def changed(current: Options, changes: Options) -> Options:
     """A run's options after `requeue` or `resume`. Of today's settings, only a profile named now applies."""
-    for name in changes.keys() & {"name", "root", "dry_run", "check", "ckpt_path", "chdir"}:
+    for name in changes.keys() & {"name", "root", "dry_run", "check", "ckpt_path", "chdir", "after"}:
         raise UsageError(f"{name} cannot be changed once a run is submitted.")
     found = layers(("the call", changes)) if changes.get("profile") else []
     profile = [layer for where, layer in found if where.startswith("profile ")]

@@ -9,16 +9,19 @@ from pathlib import Path
 
 from notebook_slurm.cluster import environment
 from notebook_slurm.errors import SlurmError
+from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.states import JobView
 
 ENDED = frozenset(
     {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "PREEMPTED", "NODE_FAIL", "OUT_OF_MEMORY"}
     | {"BOOT_FAIL", "DEADLINE", "REVOKED"}
 )
+ARRAY_SCRIPT = "array.sh"
+ANY_INDEX = "-%a"  # ends the name of a folder, in an array's script
 JOB_STARTS = "notebook-slurm: job starts on"
 _PATIENCE_SECONDS = 30
 # The script's path comes last because it may hold the separator.
-_COLUMNS = "JobID:|,State:|,Reason:|,RestartCnt:|,StartTime:|,EndTime:|,Command:"
+_COLUMNS = "JobArrayID:|,ArrayTaskID:|,State:|,Reason:|,RestartCnt:|,StartTime:|,EndTime:|,Command:"
 _CAUSES = {
     "TIME LIMIT": "time limit",
     "PREEMPTION": "preempted",
@@ -59,23 +62,33 @@ def is_present() -> bool:
     """False where Slurm is missing, or is installed with no cluster to belong to."""
     if shutil.which("sbatch") is None:
         return False
-    if "SLURM_CONF" in os.environ:
-        return True
+    return "SLURM_CONF" in os.environ or _has_a_cluster(shutil.which("sbatch"))
+
+
+@functools.cache
+def _has_a_cluster(sbatch: str) -> bool:
     try:
-        command("sbatch", "--version")
+        command(sbatch, "--version")
     except SlurmError as error:
         return "Unknown host" not in str(error)
     return True
 
 
+def _own_script(script: Path, index: str) -> Path:
+    """An array's script lies in its first run's folder, and each element stands for its own run's first job."""
+    if script.name != ARRAY_SCRIPT or not index.isdigit():
+        return script
+    return RunFolder(Path(str(script.parent.parent).removesuffix("0") + index)).job_script(1)
+
+
 def _squeue(which: str) -> dict[Path, JobView]:
-    table = command("squeue", which, "--all", "--states=all", "-h", "-O", _COLUMNS)
+    table = command("squeue", which, "--all", "--array", "--states=all", "-h", "-O", _COLUMNS)
     jobs = {}
     for row in table.splitlines():
-        if len(cells := row.split("|", 6)) == 7:
-            job_id, state, reason, restarts, start, end, script = cells
+        if len(cells := row.split("|", 7)) == 8:
+            job_id, index, state, reason, restarts, start, end, script = cells
             times = (float(time) if time.isdigit() else None for time in (start, end))
-            jobs[Path(script)] = JobView(job_id, state, reason, int(restarts), *times)
+            jobs[_own_script(Path(script), index)] = JobView(job_id, state, reason, int(restarts), *times)
     return jobs
 
 

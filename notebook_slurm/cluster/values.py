@@ -54,12 +54,16 @@ def duration(value: object) -> str:
     return f"{days}-" * bool(days) + f"{hour:02}:{minute:02}:{second:02}"
 
 
-def memory(value: object) -> str:
+def megabytes(value: object) -> int:
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(?:i?b)?)?", str(value).strip().lower())
     if not match:
         raise ValueError("a size such as 500M, 32G or 1.5T")
-    megabytes = math.ceil(float(match[1]) * _MEGABYTES_IN[match[2] or ""])
-    return f"{megabytes // 1024}G" if megabytes % 1024 == 0 else f"{megabytes}M"
+    return math.ceil(float(match[1]) * _MEGABYTES_IN[match[2] or ""])
+
+
+def memory(value: object) -> str:
+    count = megabytes(value)
+    return f"{count // 1024}G" if count % 1024 == 0 else f"{count}M"
 
 
 def gpus(value: object) -> str:
@@ -129,6 +133,20 @@ def shell_lines(value: object) -> list[str]:
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
         raise ValueError("a shell command or a list of them")
     return list(lines)
+
+
+def several(value: object) -> list[object]:
+    """Runs, or what they are known by."""
+    if isinstance(value, str):
+        return [each.strip() for each in text(value).split(",") if each.strip()]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def module_names(value: object) -> list[str]:
+    names = [] if value in ([], ()) else re.split(r"[,\s]+", text(value).strip())
+    if not all(re.fullmatch(r"\w+(\.\w+)*", name) for name in names):
+        raise ValueError("names of modules, such as torchvision,transformers")
+    return names
 
 
 def signal_name(value: object) -> str:

@@ -58,7 +58,7 @@ def _candidates(magic: str, help: str, words: list[str]) -> Iterable[str]:
     if magic == "slurm_config":
         return [f"{name}=" for name in options.PARSERS]
     if magic == "slurm_session" and len(words) == 1:
-        return ["start", "status", "stop"]
+        return ["start", "status", "stop", "use"]
     return _run_ids() if magic == "slurm_attach" else []
 
 

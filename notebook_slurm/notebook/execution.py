@@ -1,11 +1,12 @@
 """Which cell is running, in a way that holds across kernels, so that a run can be tied to its cell."""
 
 import hashlib
-import os
 import time
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
+
+from notebook_slurm.store import index
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,7 @@ current: Execution | None = None
 def begin(info: Any) -> None:
     """By the cell's id where the front end sends one, and otherwise by its text."""
     global current
-    notebook = os.environ.get("JPY_SESSION_NAME") or os.environ.get("PWD", "")
-    cell = f"{notebook} {info.cell_id or info.raw_cell}"
+    cell = f"{index.notebook()} {info.cell_id or info.raw_cell}"
     current = Execution(hashlib.sha256(cell.encode(errors="replace")).hexdigest()[:16], time.time())
 
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 
 from notebook_slurm.notebook import completion, execution
 
@@ -27,7 +27,8 @@ class SlurmMagics(Magics):
 
         Arguments are Python expressions, told apart by type; a dict holds a Trainer's arguments.
         Options are sbatch's, and --name, --profile, --setup, --max-epochs, --max-steps, --ckpt-path,
-        --checkpoint-every, --max-requeues, --local, --dry-run and --wait. Values may use $name and {expression}.
+        --checkpoint-every, --max-requeues, --after, --python, --wrapper, --local, --check, --dry-run and --wait.
+        Values may use $name and {expression}.
         """
         from notebook_slurm.notebook import fit_magic, words
 
@@ -50,6 +51,40 @@ class SlurmMagics(Magics):
         from notebook_slurm.notebook import tune_magic, words
 
         return tune_magic.run(words.Line(self.shell, line, local_ns, SlurmMagics.slurm_tune.__doc__))
+
+    @no_var_expand
+    @needs_local_scope
+    @cell_magic
+    def slurm(self, line: str, cell: str, local_ns: dict[str, Any] | None = None) -> Any:
+        """Run this cell in a job or in the session, with the variables that it reads, and show its panel.
+
+            %%slurm --gpus 1 --out predictions,score      # waits, and assigns them here
+            %%slurm --gpus 4 --out model --run run        # returns at once; run.result() assigns them
+            %%slurm --wait                                # the cell's value is its last expression
+
+        A Trainer that is built in the cell gets metrics, controls and exact resume.
+        Options are those of %slurm_fit, and --out and --run.
+        """
+        from notebook_slurm.notebook import cell_magic, words
+
+        return cell_magic.run(words.Line(self.shell, line, local_ns, SlurmMagics.slurm.__doc__), cell, self.shell)
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    def slurm_session(self, line: str, local_ns: dict[str, Any] | None = None) -> "Run | None":
+        """Hold an allocation with the libraries imported. This notebook's later runs start in it at once.
+
+            session = %slurm_session start --gpus 1 --time 2h
+            %slurm_session status
+            %slurm_session stop
+            %slurm_session use session-3f2a               # one that another notebook started
+
+        Options are those of %slurm_fit, and --idle-timeout (15m) and --preload. --wait blocks until it is warm.
+        """
+        from notebook_slurm.notebook import session_magic, words
+
+        return session_magic.run(words.Line(self.shell, line, local_ns, SlurmMagics.slurm_session.__doc__))
 
     @no_var_expand
     @needs_local_scope

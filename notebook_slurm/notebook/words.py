@@ -82,6 +82,9 @@ class Line:
             return str(self.evaluate(match["name"] or match["expression"]))
 
         value = value.removesuffix(",")  # as between the arguments of a call
+        if option == "after" and all(name.strip() in self.namespace for name in value.split(",")):
+            found = [self.namespace[name.strip()] for name in value.split(",")]
+            return [run for each in found for run in (each if isinstance(each, list | tuple) else [each])]
         if option in ("scheduler", "search", "stop") and ("(" in value or ":" in value):
             return self.evaluate(value)
         whole = _REFERENCE.fullmatch(value)

@@ -13,10 +13,9 @@ _ERASED_FILE_NAME = "<dynamic-code>"
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def stand_in_for_globals(self, namespace: dict[str, Any]) -> dict[str, Any]:
-        """The object that is pickled wherever a function has `namespace` as its globals."""
-        stand_in: dict[str, Any] = self.globals_ref.setdefault(id(namespace), {})
-        return stand_in
+    def stand_in_for_globals(self, namespace: dict[str, Any], stand_in: dict[str, Any]) -> None:
+        """Pickle it wherever a function has `namespace` as its globals."""
+        self.globals_ref[id(namespace)] = stand_in
 
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle knows plain modules only, and torch.backends.cudnn is not one.

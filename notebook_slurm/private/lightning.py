@@ -38,6 +38,17 @@ def _fields(owner: object, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
 
 
+def warm_up(family: str) -> None:
+    """Does, ahead of the forks, what each one's first Trainer would."""
+    registry = importlib.import_module(
+        f"{family.replace('pytorch_lightning', 'lightning_fabric').replace('.pytorch', '.fabric')}.utilities.registry"
+    )
+    # It reads the metadata of every installed package.
+    vars(registry)["entry_points"] = found = functools.cache(registry.entry_points)
+    for each in ("lightning.pytorch", "pytorch_lightning"):
+        found(group=f"{each}.callbacks_factory")
+
+
 def load_sharded(path: Path) -> dict[str, Any]:
     from lightning.fabric.utilities.load import _load_distributed_checkpoint
     from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from notebook_slurm.cluster import local, slurm
+from notebook_slurm.cluster import chains, local, slurm
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import NotebookSlurmError, SlurmError
 from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.store import checkpoints
+from notebook_slurm.store.history import History
 
 
 @dataclass
@@ -17,6 +18,14 @@ class Ending:
     reason: str = ""
     traceback: str = ""
     options: Options | None = None  # for the next job, if they change
+
+
+def cause_in_session(history: History) -> str:
+    """Why a run in a session was told to end."""
+    log = history.submission.job_log(history.folder).read_text(errors="replace")
+    if history.verdict or History(history.submission.job_of(history.folder)[0]).verdict:
+        return "cancelled"
+    return slurm.cause_in_log(log) or "its session ended"
 
 
 def _within_max_requeues(journal: Journal) -> bool:
@@ -62,17 +71,21 @@ def conclude(journal: Journal, ending: Ending) -> int:
     history = journal.history
     submission = history.submission
     checkpoints.delete_unfinished(history.folder)
+    if submission.session and ending.outcome == "terminated" and cause_in_session(history) != "cancelled":
+        ending.outcome = "requeuing"
     if ending.outcome == "requeuing" and history.verdict:
         ending.outcome = "terminated"
     if ending.outcome == "requeuing" and ending.cause == "time limit" and not _within_max_requeues(journal):
         ending.outcome = "paused"
         ending.reason = f"it reached the time limit after {submission.options['max_requeues']} requeues"
-    if ending.outcome == "requeuing" and ending.options:
+    gets_new_job = ending.options or submission.session
+    if ending.outcome == "requeuing" and gets_new_job:
         _resubmit(journal, ending)
     elif ending.outcome == "requeuing" and not submission.local:
         _requeue(journal, ending)
     # Slurm may be ending the job by now, but SIGTERM is blocked here and its grace period has just begun.
     record(journal, ending)
-    if ending.outcome == "requeuing" and submission.local and not ending.options:
+    chains.release_followers(history)
+    if ending.outcome == "requeuing" and submission.local and not gets_new_job:
         return local.REQUEUE_STATUS
     return int(ending.outcome == "failed")

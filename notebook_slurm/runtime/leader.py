@@ -45,7 +45,7 @@ class Intent:
 
 
 class Leader:
-    def __init__(self, journal: Journal, listener: socket.socket) -> None:
+    def __init__(self, journal: Journal, listener: socket.socket, deadline: float | None) -> None:
         self._journal = journal
         self._history = history = journal.history
         self._attempt = history.attempts[-1]
@@ -53,14 +53,16 @@ class Leader:
         self._hub = Hub(listener, self._attempt.token)
         self._ranks = Ranks(submission.tasks, history.spec.kind == "script", names_rank=history.spec.kind != "tune")
         self._rounds = Rounds(self._hub)
-        self._signals = Signals(self._hub, self._rounds, is_on_slurm=not submission.local)
+        self._signals = Signals(self._hub, self._rounds, is_on_slurm=not submission.local and not submission.session)
         self._steps = StepSaver(journal, self._rounds)
         self._saver: Saver = self._steps
         if "save_signal" in submission.options:
             self._saver = SignalSaver(journal, self._signals, lambda: bool(self._hub.members["worker"]))
         limit = values.seconds(submission.options.get("time", 0))
         local_deadline = self._attempt.time + limit if limit else None
-        self._clock = Clock(journal, local_deadline if submission.local else slurm_deadline(journal))
+        if not submission.session:
+            deadline = local_deadline if submission.local else slurm_deadline(journal)
+        self._clock = Clock(journal, deadline)
 
         self._meter, self._stacks = Meter(history), StackRequests(journal)
         self._shared: list[Message] = []
@@ -124,6 +126,8 @@ class Leader:
                 self._meter.hear(rank, message)
             case "stacks":
                 self._stacks.hear(message["id"], rank, message["text"])
+            case "relay":
+                self._hub.tell("worker", "ask", message["ranks"], request=message["request"])
             case "saved":
                 self._steps.saved(rank, message)
             case "record" if message["record"]["type"] == "note":
@@ -134,6 +138,8 @@ class Leader:
     def _signalled(self, name: str, rank: int) -> None:
         if name == "USR2":
             self._warned = True
+            if self._history.spec.kind == "session":  # it passes the warning on to its run
+                self._signals.deliver(name, [rank])
         elif name == "USR1":
             self._pass_on_outside_signal(name, rank)
         elif not self._terminated:
@@ -143,6 +149,8 @@ class Leader:
                 self._kill_in(LOCAL_GRACE_SECONDS)
 
     def _slurms_cause(self) -> str | None:
+        if self._submission.session:
+            return endings.cause_in_session(self._history)
         if self._submission.local:
             return "time limit" if time.time() > (self._attempt.deadline or float("inf")) - 1 else None
         log = self._history.folder.job_log(self._submission.number)
@@ -169,6 +177,8 @@ class Leader:
                 self._act_on(request)
         if self._history.verdict and self._history.verdict["by_user"]:
             self._kill_in(CANCEL_SECONDS)
+            if self._submission.session:  # where no scancel comes
+                self._signalled("TERM", 0)
 
     def _act_on(self, request: Record) -> None:
         action = request["action"]

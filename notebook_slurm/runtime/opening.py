@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from itertools import takewhile
 
+from notebook_slurm.cluster import chains
 from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.runtime.task import Task
 from notebook_slurm.store import checkpoints, states
@@ -70,6 +71,8 @@ def _explain_start(journal: Journal, task: Task, resumes: str | None) -> None:
             how = f"was killed before it could save ({last.interrupted}): the grace period was too short"
         journal.note(f"attempt {last.number} {how}")
     where = f"attempt {len(history.attempts) + 1} on {task.nodes}"
+    if session := history.submission.session:
+        where += f", in {os.path.basename(session)}"
     journal.note(f"{where}: {source}" if history.attempts else where)
 
 
@@ -106,6 +109,15 @@ def open_attempt(journal: Journal, task: Task, submission: int) -> Ports | None:
     )
     history.refresh()
     return ports
+
+
+def await_turn(history: History, submission: int) -> None:
+    """Without Slurm to hold it, a run that follows others waits here."""
+    while history.submission.local and _is_wanted(history, submission) and chains.awaited(history):
+        if signal.SIGTERM in signal.sigpending():
+            raise SystemExit
+        time.sleep(0.2)
+        history.refresh()
 
 
 def await_attempt(history: History, task: Task, submission: int) -> bool:

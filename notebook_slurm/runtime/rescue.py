@@ -1,17 +1,16 @@
 """Run by the job script when srun fails. If a lost node took the leader with it, this requeues in its place."""
 
 import sys
-from pathlib import Path
 
 from notebook_slurm.cluster import slurm
 from notebook_slurm.runtime import ending
 from notebook_slurm.runtime.journal import Journal
-from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.runtime.task import run_folder
 from notebook_slurm.store.history import History
 
 
 def main(run_path: str, submission: int) -> int:
-    history = History(RunFolder(Path(run_path)))
+    history = History(run_folder(run_path))
     is_open = history.submission.number == submission and history.attempt and not history.attempt.ended
     if not is_open or not slurm.lost_a_node(history.folder.job_log(submission).read_text(errors="replace")):
         return 1

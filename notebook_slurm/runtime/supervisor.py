@@ -1,35 +1,31 @@
 """One per task. It owns the signals, forks the worker, and outlives it to tell how it ended."""
 
-import ctypes
 import os
 import select
 import shutil
 import signal
 import sys
 import threading
-import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.runtime import metering, opening, worker
+from notebook_slurm.runtime import metering, opening, orphans, worker
 from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.runtime.postmortem import Postmortem
 from notebook_slurm.runtime.stacks import Stacks
-from notebook_slurm.runtime.task import Task, scratch_folder
+from notebook_slurm.runtime.task import Task, run_folder, scratch_folder
 from notebook_slurm.runtime.wire import Wire
-from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import History
 
-_PR_SET_CHILD_SUBREAPER = 36
 _TICK_SECONDS = 0.2
 _RELAYED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 
 
-def main(run_path: str, submission: int) -> int:
+def main(run_path: str, submission: int, in_session: Task | None = None) -> int:
     """Returns the exit status, in the supervisor and in the worker that it forks."""
-    history = History(RunFolder(Path(run_path)))
-    task = Task.of_this_process(history.submissions[submission].local)
+    history = History(run_folder(run_path))
+    task = in_session or Task.of_this_process(history.submissions[submission].local)
     log = history.folder.log(task.rank)
     # Straight to the file: after SIGTERM srun is gone, and with it whatever passes through it.
     with log.open("ab") as file:
@@ -37,20 +33,20 @@ def main(run_path: str, submission: int) -> int:
         os.dup2(file.fileno(), 2)
 
     leader_pid = None
+    opening.await_turn(history, submission)
     if task.rank == 0:
         journal = Journal(history)
         if (ports := opening.open_attempt(journal, task, submission)) is None:
             return 0
         if (leader_pid := os.fork()) == 0:
-            _lead(journal, ports)
+            _lead(journal, ports, task)
         ports.leader.close()
         ports.torch.close()
     elif not opening.await_attempt(history, task, submission):
         return 0
 
     attempt = history.attempts[-1]
-    # Orphans of the work come to us, so that none outlives the job.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    orphans.adopt()
     wire, workers_wire = (Wire.join(attempt, role, task.rank) for role in ("supervisor", "worker"))
     postmortem, stacks = Postmortem(history.folder), Stacks(history.folder)
     if (worker_pid := os.fork()) == 0:
@@ -65,11 +61,11 @@ def main(run_path: str, submission: int) -> int:
         shutil.rmtree(scratch_folder(attempt, task), ignore_errors=True)
 
 
-def _lead(journal: Journal, ports: opening.Ports) -> None:
+def _lead(journal: Journal, ports: opening.Ports, task: Task) -> None:
     try:
         from notebook_slurm.runtime.leader import Leader
 
-        Leader(journal, ports.leader).run()
+        Leader(journal, ports.leader, task.deadline).run()
     except BaseException:
         traceback.print_exc()
     finally:
@@ -130,20 +126,7 @@ class Supervisor:
                     self._wire.send("exited", code=code, **self._postmortem.explain(code))
 
     def _kill_work(self) -> None:
-        import psutil
-
-        for _ in range(100):
-            children = [child for child in psutil.Process().children() if child.pid != self._leader_pid]
-            alive = False
-            for child in children:
-                # Its own children become ours when it dies, and go in the next pass.
-                with suppress(psutil.Error):
-                    if child.status() != psutil.STATUS_ZOMBIE:
-                        alive = True
-                        child.kill()
-            if not alive:
-                return
-            time.sleep(0.01)
+        orphans.kill_all(but=self._leader_pid)
 
     def _publish_log(self) -> None:
         """NFS sends written data to its server when the file is closed, by anyone on this host."""

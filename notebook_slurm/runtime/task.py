@@ -6,6 +6,8 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
+from notebook_slurm.cluster.slurm import ANY_INDEX
+from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import Attempt, History, Submission
 
 
@@ -17,6 +19,7 @@ class Task:
     local_rank: int
     node_rank: int
     nodes: str
+    deadline: float | None = None  # where a session knows it already
 
     @classmethod
     def of_this_process(cls, local: bool) -> "Task":
@@ -26,7 +29,17 @@ class Task:
             return cls(env["SUBMITIT_LOCAL_JOB_ID"], restart, rank, rank, 0, socket.gethostname())
         numbers = (int(env.get(f"SLURM_{name}", 0)) for name in ("RESTART_COUNT", "PROCID", "LOCALID", "NODEID"))
         restart, rank, local_rank, node_rank = numbers
-        return cls(env["SLURM_JOB_ID"], restart, rank, local_rank, node_rank, env["SLURM_JOB_NODELIST"])
+        # An array's last element has the array's own id, which would name them all.
+        in_array = "SLURM_ARRAY_TASK_ID" in env
+        job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if in_array else env["SLURM_JOB_ID"]
+        return cls(job_id, restart, rank, local_rank, node_rank, env["SLURM_JOB_NODELIST"])
+
+
+def run_folder(argument: str) -> RunFolder:
+    """The one that the job script names, which in an array depends on the element."""
+    if argument.endswith(ANY_INDEX):
+        argument = f"{argument.removesuffix(ANY_INDEX)}-{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return RunFolder(Path(argument))
 
 
 def node_share(submission: Submission) -> tuple[int, int]:

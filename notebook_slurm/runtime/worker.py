@@ -7,6 +7,8 @@ import signal
 import sys
 import traceback
 import types
+from contextlib import suppress
+from pathlib import Path
 
 from notebook_slurm.runtime import displaying
 from notebook_slurm.runtime import postmortem as postmortems
@@ -21,6 +23,8 @@ _WORKLOADS = {
     "fit": "notebook_slurm.workloads.lightning.fit",
     "function": "notebook_slurm.workloads.function",
     "tune": "notebook_slurm.workloads.tune.sweep",
+    "cell": "notebook_slurm.workloads.cell",
+    "session": "notebook_slurm.workloads.session.serving",
     "script": "notebook_slurm.workloads.script",
 }
 _replaced_main = sys.modules["__main__"]  # still running, so its globals must not be collected
@@ -28,6 +32,17 @@ _replaced_main = sys.modules["__main__"]  # still running, so its globals must n
 
 class Failure(Exception):
     """A failure whose cause and traceback come from another process."""
+
+
+def _stand_apart(task: Task) -> None:
+    """In a session, the libraries were imported before this run's environment was set."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, the run goes and the session stays
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    if (torch := sys.modules.get("torch")) and threads.isdigit() and 0 < int(threads) < torch.get_num_threads():
+        torch.set_num_threads(int(threads))
+    if utilities := sys.modules.get("lightning_utilities.core.rank_zero"):
+        utilities.rank_zero_only.rank = task.rank
 
 
 def _prepare(history: History, task: Task) -> None:
@@ -39,6 +54,8 @@ def _prepare(history: History, task: Task) -> None:
         del os.environ[name]
     os.environ.update(default_environment(history) | dict(os.environ))
     os.environ.update(torchrun_environment(task, history, history.attempts[-1]))
+    if history.submission.session:
+        _stand_apart(task)
     os.chdir(os.path.join(spec.cwd, history.submission.options.get("chdir", "")))
     snapshot.install(history.folder.code, spec.origins, spec.import_paths)
     sys.modules["__main__"] = types.ModuleType("__main__")

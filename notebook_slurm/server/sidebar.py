@@ -86,7 +86,7 @@ class Sidebar:
             {
                 "key": keys[run].replace("/", ":"),
                 "attach": still.attach_line(keys[run]),
-                "html": pieces.list_row(run.summary(brief=True)),
+                "html": pieces.list_row(run.summary()),
             }
             for run in matching[:_LISTED]
             if run in keys
@@ -99,11 +99,13 @@ class Sidebar:
     def detail(self, key: str, title: str, drawn: str) -> Json:
         """`drawn` names the chart that the page has already."""
         run = self._find(key)
-        summary, errands, detail = run.summary(brief=True), errands_of(run), _detail_of(run)
+        summary, errands, detail = run.summary(), errands_of(run), _detail_of(run)
         why_not, chart = refusals(summary), detail.chart(title)
         hidden = {action for action in _ONLY_WHEN_THEY_APPLY if why_not[action]} | (
             {"pause"} if not why_not["resume"] else set()
         )
+        if summary.kind == "session":
+            hidden = CONTROLS.keys() - {"stop", "cancel"}
         controls = {
             action: {"refusal": why_not[action], "busy": control.label in errands.busy, "hidden": action in hidden}
             for action, control in CONTROLS.items()
@@ -122,7 +124,7 @@ class Sidebar:
         run = self._find(key)
         if action not in CONTROLS:
             raise UsageError(f"The controls are {', '.join(CONTROLS)}.")
-        if why := refusals(run.summary(brief=True))[action]:
+        if why := refusals(run.summary())[action]:
             raise UsageError(f"Not now: {why}.")
         errands_of(run).control(action, signal)
         return {"message": errands_of(run).message}

@@ -72,18 +72,24 @@ def _restore_random(ambient: Ambient) -> None:
         torch.set_rng_state(ambient.torch["random"])
 
 
+def branch(number: int) -> None:
+    """Reseeds the streams from themselves and a number. Only drawing would give the same stream, shifted."""
+    random.seed(random.getrandbits(64) + number)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(numpy.random.randint(2**32, size=4) ^ number)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")) + number)
+
+
 @contextmanager
 def taken(same_cpus: bool) -> Iterator[Ambient]:
     """Hands the kernel's random streams to a job and moves the kernel's on, as doing the work here would."""
     ambient = Ambient(random.getstate(), handlers=_users_handlers())
-    # Reseeded from themselves: drawing one number would give the next job the same stream, shifted by one.
-    random.seed(random.getrandbits(64))
     if numpy := sys.modules.get("numpy"):
         ambient.numpy = numpy.random.get_state()
-        numpy.random.seed(numpy.random.randint(2**32, size=4))
     if torch := sys.modules.get("torch"):
         ambient.torch = _torch_state(torch, same_cpus)
-        torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")))
+    branch(0)
     try:
         yield ambient
     except BaseException:

@@ -1,23 +1,19 @@
-"""Large tensors and arrays as files named by their content, which jobs map copy-on-write."""
+"""Has tensors and arrays pickled as buffers, so that their bytes are never copied in the kernel."""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
-import os
+import pickle
 import sys
-from pathlib import Path
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import xxhash
-
 from notebook_slurm.private import torch as torch_private
-from notebook_slurm.store.folder import whole_file
+from notebook_slurm.shipping.datafiles import LARGE, DataFiles
 
 if TYPE_CHECKING:
     import torch
-
-LARGE = 1 << 20
 
 
 def storage_bytes(storage: torch.UntypedStorage) -> memoryview:
@@ -25,16 +21,7 @@ def storage_bytes(storage: torch.UntypedStorage) -> memoryview:
     return memoryview((ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
 
 
-def map_file(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    # Random reads of a map are slow on NFS and Lustre, so it is read ahead when it fits.
-    if len(mapped) < os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE // 2:
-        mapped.madvise(mmap.MADV_WILLNEED)
-    return mapped
-
-
-def restore_storage(memory: mmap.mmap | bytes) -> torch.UntypedStorage:
+def restore_storage(memory: mmap.mmap | memoryview | bytes) -> torch.UntypedStorage:
     import torch
 
     if isinstance(memory, mmap.mmap):
@@ -46,56 +33,53 @@ def restore_storage(memory: mmap.mmap | bytes) -> torch.UntypedStorage:
     return storage
 
 
-class DataFile:
-    """Stands in the payload for a mapped file."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
 class _Storage:
     """Pickled once per storage, so that views of one tensor still share memory in the job."""
 
-    def __init__(self, keep_alive: torch.UntypedStorage, content: DataFile | bytes) -> None:
-        self._keep_alive, self._content = keep_alive, content
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage = storage
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore_storage, (self._content,)
+        return restore_storage, (pickle.PickleBuffer(storage_bytes(self._storage)) if self._storage.nbytes() else b"",)
+
+
+class _Strided(bytearray):
+    """An empty buffer that stands for an array with gaps, such as `table[:, :-1]`, which NumPy would copy whole."""
+
+    array: Any
+
+    def chunks(self) -> Iterator[bytes]:
+        rows = max(LARGE * len(self.array) // self.array.nbytes, 1)
+        return (self.array[start : start + rows].tobytes() for start in range(0, len(self.array), rows))
 
 
 class Buffers:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    def __init__(self, files: DataFiles) -> None:
+        self._files = files
         self._storages: dict[tuple[int, int], _Storage] = {}
-        self.written: list[Path] = []
-        self.sizes: dict[str, int] = {}
 
-    def put(self, memory: memoryview) -> str:
-        path = self._directory / xxhash.xxh3_128_hexdigest(memory)
-        if not path.exists() or path.stat().st_size != memory.nbytes:
-            self._directory.mkdir(mode=0o700, exist_ok=True)
-            with whole_file(path) as part:
-                part.write_bytes(memory)
-            self.written.append(path)
-        self.sizes[path.name] = memory.nbytes
-        return path.name
+    def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        memory = buffer.raw()
+        if isinstance(strided := memory.obj, _Strided):
+            self._files.add_large(strided.chunks, strided.array.nbytes)
+            return False
+        return not self._files.add(memory)
 
     def reduce(self, value: Any) -> Any:
-        """How to pickle a storage or a file-backed array; NotImplemented for anything else."""
+        """How to pickle a storage, a file-backed array or one with gaps; NotImplemented for anything else."""
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         if torch and type(value) is torch.TypedStorage:
             storage = torch_private.untyped(value)
             if storage.device.type == "cpu":
-                return torch_private.typed, (self._shared(storage), value.dtype)
+                key = (storage.data_ptr() or id(storage), storage.nbytes())
+                return torch_private.typed, (self._storages.setdefault(key, _Storage(storage)), value.dtype)
         if numpy and type(value) is numpy.memmap and value.mode == "r" and isinstance(value.base, mmap.mmap):
             order = "C" if value.flags.c_contiguous else "F"
             return numpy.memmap, (value.filename, value.dtype, "r", value.offset, value.shape, order)
+        is_large = numpy and type(value) is numpy.ndarray and value.nbytes >= LARGE
+        # NumPy has no buffers of times either.
+        if numpy and is_large and value.dtype.kind in ("mM" if value.flags.forc else "biufcmMSU"):
+            is_by_columns = value.ndim > 1 and abs(value.strides[0]) < abs(value.strides[-1])
+            (strided := _Strided()).array = value.T if is_by_columns else value
+            return numpy.ndarray, (value.shape, value.dtype, pickle.PickleBuffer(strided), 0, None, "CF"[is_by_columns])
         return NotImplemented
-
-    def _shared(self, storage: torch.UntypedStorage) -> _Storage:
-        key = (storage.data_ptr(), storage.nbytes())
-        if key not in self._storages or not storage.nbytes():
-            memory = storage_bytes(storage)
-            content = DataFile(self.put(memory)) if memory.nbytes >= LARGE else bytes(memory)
-            self._storages[key] = _Storage(storage, content)
-        return self._storages[key]

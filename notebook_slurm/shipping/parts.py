@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from notebook_slurm.shipping import payload
-from notebook_slurm.shipping.buffers import Buffers
+from notebook_slurm.shipping.datafiles import LARGE, Chunks, DataFiles
 
 _WIDEST = 200
 
@@ -20,16 +20,20 @@ class _Counter:
         self.size += memoryview(data).nbytes
 
 
-class _NoFiles(Buffers):
+class _NoFiles(DataFiles):
     def __init__(self) -> None:
         super().__init__(Path())
         self.sizes_by_address: dict[int, int] = {}
 
-    def put(self, memory: memoryview) -> str:
+    def add_large(self, chunks: Chunks, size: int) -> None:
+        self.sizes_by_address[-size] = size  # of an array with gaps, which has no one address
+
+    def add(self, memory: memoryview) -> bool:
         import numpy
 
-        self.sizes_by_address[numpy.frombuffer(memory, numpy.uint8).ctypes.data] = memory.nbytes
-        return ""
+        if memory.nbytes >= LARGE:
+            self.sizes_by_address[numpy.frombuffer(memory, numpy.uint8).ctypes.data] = memory.nbytes
+        return memory.nbytes >= LARGE
 
 
 def probe(value: object, passed: frozenset[int]) -> tuple[int, dict[int, int]]:
@@ -40,7 +44,7 @@ def probe(value: object, passed: frozenset[int]) -> tuple[int, dict[int, int]]:
 
     class Probe(payload.Packer):
         def persistent_id(self, value: object) -> str | None:
-            return "passed" if id(value) in passed else super().persistent_id(value)
+            return "passed" if id(value) in passed else None
 
     counter: Any = _Counter()
     Probe(counter, buffers := _NoFiles()).dump(value)

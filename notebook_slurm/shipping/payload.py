@@ -1,6 +1,8 @@
 """The work, pickled with the classes and functions that cells define."""
 
+import functools
 import io
+import mmap
 import os
 import pickle
 import sys
@@ -11,9 +13,10 @@ from typing import IO, Any
 from notebook_slurm.errors import UsageError
 from notebook_slurm.private import cloudpickle
 from notebook_slurm.private import torch as torch_private
-from notebook_slurm.shipping import buffers, recipe
-from notebook_slurm.shipping.buffers import Buffers, DataFile
+from notebook_slurm.shipping import datafiles, recipe
+from notebook_slurm.shipping.buffers import Buffers
 from notebook_slurm.shipping.cells import Cells
+from notebook_slurm.shipping.datafiles import DataFiles
 from notebook_slurm.store.folder import RunFolder
 
 Definition = type | types.FunctionType
@@ -42,27 +45,25 @@ class Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def main_globals() -> dict[str, Any]:
+    """A payload names this where the notebook's globals belong, and `load` puts its own in its place."""
+    return vars(sys.modules["__main__"])
+
+
+class _MainGlobals(dict[str, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return main_globals, ()
+
+
 class Packer(cloudpickle.Pickler):
-    def __init__(self, file: IO[bytes], data: Buffers) -> None:
-        super().__init__(file, protocol=5, buffer_callback=self._keep_in_band)
-        self._data = data
-        self._main = self.stand_in_for_globals(vars(sys.modules["__main__"]))
-        self.out_of_band: list[str] = []
+    def __init__(self, file: IO[bytes], data: DataFiles) -> None:
+        self._data = Buffers(data)
+        super().__init__(file, protocol=5, buffer_callback=self._data.keep_in_band)
+        self.stand_in_for_globals(vars(sys.modules["__main__"]), _MainGlobals())
         self.definitions: list[Definition] = []
         self.named: list[Definition] = []  # what the job imports
         self.modules: dict[str, None] = {}
         self.cells = Cells()
-
-    def _keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < buffers.LARGE:
-            return True
-        self.out_of_band.append(self._data.put(buffer.raw()))
-        return False
-
-    def persistent_id(self, value: object) -> str | None:
-        if value is self._main:
-            return _MAIN
-        return value.name if type(value) is DataFile else None
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -95,14 +96,14 @@ class Packer(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def dump(work: object, folder: RunFolder, data: Buffers) -> Packer:
+def dump(work: object, folder: RunFolder, data: DataFiles) -> Packer:
     """Writes the work, its definitions, the names of its buffers, and where those names start."""
     with folder.payload.open("wb") as file:
         packer = Packer(file, data)
         packer.dump(work)
         packer.dump(list(packer.definitions))
         names_start = file.tell()
-        pickle.dump(packer.out_of_band, file)
+        pickle.dump(data.places(), file)
         file.write(names_start.to_bytes(8))
     packer.cells.write(folder.cells)
     return packer
@@ -115,14 +116,25 @@ def load(folder: RunFolder, main: dict[str, Any]) -> Payload:
     def damaged(path: object, error: Exception) -> UsageError:
         return UsageError(f"{path} is missing or damaged ({error}), so the work has to be submitted again.")
 
-    def mapped(name: str) -> object:
+    @functools.cache
+    def pack(name: str) -> memoryview:
+        return memoryview(mapped(name))
+
+    def buffer(place: str | tuple[str, int, int]) -> object:
+        return mapped(place) if isinstance(place, str) else pack(place[0])[place[1] : place[1] + place[2]]
+
+    def mapped(name: str) -> mmap.mmap:
         try:
-            return buffers.map_file(folder.data / name)
+            return datafiles.map_file(folder.data / name)
         except (FileNotFoundError, ValueError) as error:
             raise damaged(f"A data file of {folder.id}", error) from None
 
     class Unpacker(Unpickler):
-        def persistent_load(self, name: str) -> object:
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return (lambda: main) if found is main_globals else found
+
+        def persistent_load(self, name: str) -> object:  # in format 1
             return main if name == _MAIN else mapped(name)
 
     try:
@@ -133,7 +145,7 @@ def load(folder: RunFolder, main: dict[str, Any]) -> Payload:
     except Exception as error:
         raise damaged(folder.payload, error) from None
     with folder.payload.open("rb") as file:
-        unpacker = Unpacker(file, buffers=list(map(mapped, names)))
+        unpacker = Unpacker(file, buffers=list(map(buffer, names)))
         return Payload(unpacker.load(), unpacker.load())
 
 

@@ -7,12 +7,11 @@ import inspect
 import sys
 import types
 import weakref
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from notebook_slurm.errors import UsageError
+from notebook_slurm.shipping import imports
 
 FAMILIES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINER_MODULES = tuple(f"{family}.trainer.trainer" for family in FAMILIES)
@@ -25,7 +24,6 @@ class _Built:
     limits: dict[str, Any]
 
 
-_listeners: list[Callable[[types.ModuleType], None]] = []
 _built: "weakref.WeakKeyDictionary[Any, _Built]" = weakref.WeakKeyDictionary()
 
 
@@ -78,35 +76,14 @@ def _record_arguments(module: types.ModuleType) -> None:
     module.Trainer.__init__ = build_and_record
 
 
-class _TrainerFinder:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _TRAINER_MODULES else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_tell(module: types.ModuleType) -> None:
-                execute(module)
-                for listener in _listeners:
-                    listener(module)
-
-            spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
-        return spec
-
-
-def with_each_trainer_module(listener: Callable[[types.ModuleType], None]) -> None:
-    """Now for a Lightning that is imported, and otherwise as soon as it is."""
-    if not _listeners:
-        sys.meta_path.insert(0, _TrainerFinder())
-    _listeners.append(listener)
+def with_each_trainer_module(listener: imports.Listener) -> None:
     for name in _TRAINER_MODULES:
-        if name in sys.modules:
-            listener(sys.modules[name])
+        imports.after_import(name, listener)
 
 
 def watch_trainers() -> None:
     """Record the arguments of every Trainer built from now on."""
-    if _record_arguments not in _listeners:
-        with_each_trainer_module(_record_arguments)
+    with_each_trainer_module(_record_arguments)
 
 
 def arguments_of(trainer: Any) -> dict[str, Any]:

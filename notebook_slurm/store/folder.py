@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ class Spec:
     """What was submitted. Written once, before the first job."""
 
     name: str
-    kind: str  # "fit", "tune", "function" or "script"
+    kind: str  # "fit", "tune", "function", "script", "cell" or "session"
     cwd: str
     python: str
     created: float = field(default_factory=time.time)
@@ -34,6 +35,8 @@ class Spec:
     origins: dict[str, str] = field(default_factory=dict)  # entry of code/ -> where it was copied from
     argv: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)  # of the kernel's Python and of what the payload needs
+    index: int | None = None  # which item of a map, whose runs share one payload
+    parent: tuple[str, int] | None = None  # the folder and the step that it was forked from
     format: int = FORMAT
 
 
@@ -47,6 +50,7 @@ class RunFolder:
     payload = _entry("payload.pkl")
     layers = _entry("layers.pkl")
     cells = _entry("cells.json")
+    start = _entry("start.ckpt")
     code = _entry("code")
     script = _entry("script.py")
     requests = _entry("requests.jsonl")
@@ -75,7 +79,7 @@ class RunFolder:
     def propose(cls, root: Path, name: str) -> "RunFolder":
         """A folder with a fresh id; nothing is written yet."""
         stem = re.sub(r"[^\w.]+", "-", name).strip("-.")[:40] or "run"
-        while (path := root / f"{stem}-{os.urandom(2).hex()}").exists():
+        while (path := root / f"{stem}-{os.urandom(2).hex()}").exists() or os.path.exists(f"{path}-0"):
             continue
         return cls(path)
 
@@ -137,6 +141,14 @@ class RunFolder:
         """Unpickling runs code, so it is only done on the user's own files."""
         if not self.is_own:
             raise UsageError(f"{self.path} belongs to another user, so nothing in it is loaded or changed.")
+
+
+def share(source: str | Path, target: str | Path) -> None:
+    """As a hard link, which takes no space and outlives the source. Some file systems have none."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def part_of(path: Path) -> Path:

@@ -1,6 +1,8 @@
 """A run's two journals, folded into what has happened to it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from notebook_slurm.store.folder import RunFolder
@@ -20,10 +22,22 @@ class Submission:
     gpus: int
     continues: int | None  # the submission that it took over from with no pause in between
     job_id: str | None = None
+    session: str | None = None  # the folder of the session whose job it runs in
 
     @property
     def local(self) -> bool:
         return bool(self.options.get("local"))
+
+    def job_of(self, folder: RunFolder) -> tuple[RunFolder, int]:
+        """The folder and the submission that the job belongs to."""
+        return (RunFolder(Path(self.session)), 1) if self.session else (folder, self.number)
+
+    def job_key(self, folder: RunFolder) -> Path:
+        """What the job is known by in Slurm's queue."""
+        return RunFolder.job_script(*self.job_of(folder))
+
+    def job_log(self, folder: RunFolder) -> Path:
+        return RunFolder.job_log(*self.job_of(folder))
 
 
 @dataclass
@@ -57,7 +71,7 @@ class Checkpoint:
     files: dict[str, int]  # relative to checkpoints/, with their sizes; rank 0's first
     keep: bool = False
     resumable: bool = True
-    loop: int = 0  # which `job.steps` loop
+    loop: int = 0  # which `job.steps` loop, or which of a cell's fits
 
 
 class History:
@@ -71,6 +85,8 @@ class History:
         self.requests: list[Record] = []
         self.answers: dict[str, Record] = {}
         self.verdicts: dict[int, Record] = {}
+        self.turns: list[tuple[Path, int]] = []  # a session's runs and their submissions, in order
+        self.followers: set[Path] = set()  # runs that wait for this one
         self.notes: list[tuple[float, str]] = []
         self.memos: dict[str, Any] = {}
         self.attempts_that_saved: set[int] = set()
@@ -84,7 +100,8 @@ class History:
     def refresh(self) -> None:
         for journal in self._journals:
             for record in journal.records():
-                self._apply(record)
+                with suppress(LookupError, TypeError, AttributeError):  # a damaged record loses only itself
+                    self._apply(record)
                 self.version += 1
         for number, submission in self.submissions.items():
             submission.job_id = self._job_ids.get(number)
@@ -101,6 +118,10 @@ class History:
                 self.submissions.pop(record["submission"], None)
             case "request":
                 self.requests.append(record)
+            case "turn":
+                self.turns.append((Path(record["run"]), record["submission"]))
+            case "follower":
+                self.followers.add(Path(record["run"]))
             case "verdict":
                 # Several watchers may conclude the same; the user may also cancel what is paused.
                 if record["by_user"] or record["submission"] not in self.verdicts:

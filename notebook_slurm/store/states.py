@@ -7,6 +7,7 @@ from notebook_slurm.store.history import History
 LIVE = frozenset({"pending", "running", "requeuing"})
 FINAL = frozenset({"paused", "completed", "stopped", "failed", "cancelled"})
 OUT_OF_MEMORY = "out of memory: ask for more with --mem"
+SUCCEEDED = frozenset({"completed", "stopped"})
 CANNOT_SAVE = "this work has no way to save: loop over job.steps(), or set save_signal"
 
 
@@ -67,9 +68,13 @@ def refusal(history: History, state: str, action: str) -> str | None:
         "stop": LIVE | {"paused"},
         "cancel": LIVE | {"paused"},
     }
+    if history.spec.kind == "session":
+        applies_to = {"stop": LIVE, "cancel": LIVE}
+        if action not in applies_to:
+            return "it is a session, which can only be stopped or cancelled"
     if state not in applies_to.get(action, LIVE):
         way_on = "; to train further, fit again with ckpt_path=run.checkpoints[-1]"
         return f"the run is {state}" + way_on * ((action, state, history.spec.kind) == ("resume", "completed", "fit"))
     if state == "running" and action not in ("signal", "stacks", "cancel") and not history.can_save:
-        return CANNOT_SAVE
+        return None if history.spec.kind == "session" else CANNOT_SAVE
     return None

@@ -25,7 +25,7 @@ _FEW_POINTS = 30
 _LEGEND_ENTRIES = 12
 _LARGEST = 1e150  # beyond it matplotlib's arithmetic on the limits overflows
 _INK = "#666667"  # replaced in the SVG by the page's own text colour
-_REQUEUE, _CHECKPOINT, _NAN = "#e0a030", "#2ca05a", "#e53935"
+_REQUEUE, _FORK, _CHECKPOINT, _NAN = "#e0a030", "#9467bd", "#2ca05a", "#e53935"
 _drawing = threading.Lock()
 Array = NDArray[np.float64]
 
@@ -77,8 +77,8 @@ def _mark(axes: Axes, steps: Array, height: float, marker: str, colour: str) -> 
 
 def _draw(axes: Axes, chart: Chart, look: Look) -> list[Line2D]:
     handles = [_draw_line(axes, line, look) for line in chart.lines]
-    for step in chart.requeues:
-        axes.add_line(Line2D([step] * 2, [0, 1], color=_REQUEUE, ls=":", lw=1.2, transform=axes.get_xaxis_transform()))
+    for step, colour in [*((step, _REQUEUE) for step in chart.requeues), *((step, _FORK) for step in chart.forks)]:
+        axes.add_line(Line2D([step] * 2, [0, 1], color=colour, ls=":", lw=1.2, transform=axes.get_xaxis_transform()))
     _mark(axes, np.array(chart.checkpoints, dtype=float), 0.02, "^", _CHECKPOINT)
     values = np.concatenate(
         [np.asarray(each.get_ydata()) for each in axes.lines if each.get_transform() is axes.transData]
@@ -173,6 +173,7 @@ def _legend(chart: Chart) -> str:
         entries.append(entry("✕", _NAN, "NaN or infinite"))
     entries += [entry("▲", _CHECKPOINT, "checkpoint")] * bool(chart.checkpoints)
     entries += [entry("┊", _REQUEUE, "requeue")] * bool(chart.requeues)
+    entries += [entry("┊", _FORK, "fork")] * bool(chart.forks)
     return f'<div class="nbslurm-legend">{"".join(entries)}</div>'
 
 

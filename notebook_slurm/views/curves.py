@@ -29,6 +29,7 @@ class Chart:
     lines: list[Line]
     checkpoints: list[int] = field(default_factory=list)
     requeues: list[int] = field(default_factory=list)
+    forks: list[int] = field(default_factory=list)
 
 
 def of_run(history: History, outlines: Outlines) -> list[Chart]:
@@ -57,12 +58,23 @@ def of_trials(trials: Trials) -> list[Chart]:
     return [Chart(title, lines) for title, lines in grouped.items() if lines]
 
 
+def branched(own: list[Chart], parent_id: str, parents: list[Chart], step: int) -> list[Chart]:
+    """A fork's charts, with its parent's curves in grey behind them."""
+    charts = {chart.title: chart for chart in own}
+    for parent in parents:
+        chart = charts.get(parent.title, Chart(parent.title, []))
+        behind = [replace(line, label="", colour=COLOURS[-1], is_faint=True) for line in parent.lines]
+        behind[-1] = replace(behind[-1], label=f"parent {parent_id}")
+        charts[parent.title] = replace(chart, lines=[*chart.lines, *behind], forks=[step])
+    return list(charts.values())
+
+
 def overlaid(charts_by_run: Mapping[str, list[Chart]]) -> list[Chart]:
     """A colour for each run. Where a chart also has training curves, those of validation are dashed."""
     grouped: dict[str, list[Line]] = {}
     for place, (run, charts) in enumerate(charts_by_run.items()):
         for chart in charts:
-            shown = [line for line in chart.lines if line.label] or chart.lines
+            shown = [line for line in chart.lines if not line.is_faint]
             grouped.setdefault(chart.title, []).extend(
                 replace(
                     line,

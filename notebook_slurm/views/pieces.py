@@ -67,7 +67,7 @@ def header(summary: Summary) -> str:
 def list_row(summary: Summary) -> str:
     age = time.time() - summary.created
     about = f"{summary.where} · {span(age // 60 * 60) + ' ago' if age >= 60 else 'just now'}"
-    detail = summary.progress if summary.state in ("running", "completed") else summary.reason or summary.progress
+    detail = (summary.state in ("running", "completed") and summary.progress) or summary.reason or summary.progress
     return (
         f'<div class="nbslurm-entry"><div class="nbslurm-row">{_title(summary)}</div>'
         f"{_bar(summary.fraction, summary.state)}"

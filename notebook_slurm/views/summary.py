@@ -2,7 +2,9 @@
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
+from notebook_slurm.cluster import chains
 from notebook_slurm.store import states
 from notebook_slurm.store.history import History
 from notebook_slurm.store.lines import last_write
@@ -32,7 +34,7 @@ class Summary:
     fraction: float | None
     where: str
     progress: str
-    metrics: dict[str, float]  # the latest of each
+    kind: str
     quiet_seconds: float | None
     refusals: dict[str, str | None]  # why each control does not apply
 
@@ -46,6 +48,11 @@ def span(seconds: float) -> str:
     return " ".join(part for index, part in enumerate(parts[first : first + 2]) if not index or part[0] != "0")
 
 
+def until(moment: float) -> str:
+    left = moment - time.time()
+    return span(left if left < 120 else left // 60 * 60)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
@@ -53,6 +60,8 @@ def counted(count: int, noun: str) -> str:
 def _where(history: History, state: str) -> str:
     submission, attempt = history.submission, history.attempt
     parts = ["local: on this machine, without Slurm" if submission.local else f"job {submission.job_id}"]
+    if submission.session:
+        parts.insert(0, f"in {Path(submission.session).name}")
     if len(history.attempts) > 1:
         parts.append(f"attempt {len(history.attempts)}")
     if attempt and state == "running" and not submission.local:
@@ -60,25 +69,49 @@ def _where(history: History, state: str) -> str:
     if submission.gpus or (submission.tasks > 1 and history.spec.kind != "tune"):
         parts.append(counted(submission.gpus, "GPU") if submission.gpus else counted(submission.tasks, "task"))
     if attempt and attempt.deadline and state == "running":
-        left = attempt.deadline - time.time()
         whole = span(round((attempt.deadline - attempt.time) / 60) * 60 or attempt.deadline - attempt.time)
-        parts.append(f"{span(left if left < 120 else left // 60 * 60)} left of {whole}")
+        parts.append(f"{until(attempt.deadline)} left" + f" of {whole}" * (not submission.session))
     return " · ".join(parts)
 
 
-def _waiting(job: JobView | None) -> str:
+def _activity(history: History) -> str:
+    """Of a session that is running."""
+    activity, attempt = history.memos.get("activity"), history.attempts[-1]
+    if "closed" in history.memos:
+        return f"ending: {history.memos['closed']}"
+    parts = ["importing the libraries"]
+    if activity and activity["attempt"] == attempt.number:
+        parts = [f"running {activity['running']}" if activity["running"] else "idle"]
+        parts += [f"{activity['waiting']} waiting"] * bool(activity["waiting"])
+        parts += [f"ends in {until(activity['frees_at'])} unless used"] if activity["frees_at"] else []
+    return ", ".join([*parts, f"{until(attempt.deadline)} left"] if attempt.deadline else parts)
+
+
+def _waiting(history: History, job: JobView | None) -> str:
+    if awaited := chains.awaited(history):
+        run, state = awaited
+        way_on = {"gone": ", so it will not start"}.get(
+            state, "; resume that, or cancel this" * (state in states.FINAL)
+        )
+        return f"waiting for {run}, which {'has' if state == 'failed' else 'is'} {state}{way_on}"
+    if history.submission.session and not (job and job.state == "PENDING"):
+        return "waiting its turn in the session"
     if job is None or job.state != "PENDING":
         return "its nodes are starting" if job and job.state == "CONFIGURING" else ""
     reason, wait = in_plain_words(job.reason), (job.start or 0) - time.time()
     if wait <= 5:
         return reason
-    return f"{reason}; Slurm expects it to start in {span(wait if wait < 120 else wait // 60 * 60)}"
+    return f"{reason}; Slurm expects it to start in {until(job.start or 0)}"
 
 
 def _quiet_seconds(history: History, progress: Progress) -> float | None:
     """For how long a running attempt has logged and printed nothing, once that is worth saying."""
     attempt = history.attempt
-    if attempt is None or time.time() - max(attempt.time, progress.time) < _QUIET_SECONDS:
+    if (
+        attempt is None
+        or history.spec.kind == "session"
+        or time.time() - max(attempt.time, progress.time) < _QUIET_SECONDS
+    ):
         return None
     files = [history.folder.trials, history.folder.displays, *map(history.folder.log, logs.ranks(history))]
     quiet = time.time() - max(attempt.time, progress.time, last_write(*files))
@@ -108,10 +141,11 @@ def summarise(
     job: JobView | None,
     stale: str | None,
     metrics: Progress,
-    latest: dict[str, float],
 ) -> Summary:
     fraction, progress = _progress(metrics, status.state)
-    waiting = _waiting(job) if status.state in ("pending", "requeuing") else ""
+    waiting = _waiting(history, job) if status.state in ("pending", "requeuing") else ""
+    if history.spec.kind == "session":
+        fraction, waiting = None, _activity(history) if status.state == "running" else waiting
     return Summary(
         id=history.folder.id,
         name=history.spec.name,
@@ -128,7 +162,7 @@ def summarise(
         fraction=fraction,
         where=_where(history, status.state),
         progress=progress,
-        metrics=latest,
         quiet_seconds=_quiet_seconds(history, metrics) if status.state == "running" else None,
+        kind=history.spec.kind,
         refusals={action: states.refusal(history, status.state, action) for action in ACTIONS},
     )

@@ -1,16 +1,29 @@
 """`ns.submit`: call a function on every rank, and keep what rank 0 returns."""
 
+import sys
+
 from notebook_slurm.runtime.displaying import show_figures
 from notebook_slurm.runtime.link import Link
-from notebook_slurm.shipping import results
+from notebook_slurm.shipping import ambient, results
+from notebook_slurm.shipping.payload import Payload
 from notebook_slurm.workloads.unpack import unpack
 
 
 def run(link: Link) -> None:
     loaded = unpack(link.folder)
-    value = loaded.work["function"](*loaded.work["args"])
+    args = loaded.work["args"]
+    if (index := link.history.spec.index) is not None:
+        args = args[index]
+        ambient.branch(index + 1)
+        if torch := sys.modules.get("torch"):
+            torch.cuda.manual_seed_all(torch.initial_seed())
+    value = loaded.work["function"](*args)
     show_figures()
     if link.rank == 0:
-        path = link.folder.result(link.attempt.number)
-        results.dump(value, path, loaded.definitions)
-        link.remember("result", path.name)
+        keep(link, value, loaded)
+
+
+def keep(link: Link, value: object, loaded: Payload) -> None:
+    path = link.folder.result(link.attempt.number)
+    results.dump(value, path, loaded.definitions)
+    link.remember("result", path.name)

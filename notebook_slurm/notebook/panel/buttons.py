@@ -68,8 +68,11 @@ class Buttons:
             each.tooltip = control.tip if applies_to else f"Not now: {reasons[0]}"
         self._signal.disabled = self._buttons["signal"].disabled
         can = {action for reasons in why_not.values() for action in ("pause", "resume") if not reasons[action]}
+        are_sessions = {summary.kind for summary in summaries.values()} == {"session"}
+        for each in (self._buttons["checkpoint"], self._buttons["requeue"], self._signal, self._buttons["signal"]):
+            show_if(each, not are_sessions)
         show_if(self._buttons["resume"], "resume" in can)
-        show_if(self._buttons["pause"], can != {"resume"})
+        show_if(self._buttons["pause"], can != {"resume"} and not are_sessions)
         count, is_confirming = len(self._to_confirm), self.is_confirming
         self._buttons["cancel"].description = (
             f"Really cancel{f' {count}' * (count > 1)}?" if is_confirming else "Cancel"

@@ -9,6 +9,7 @@ from notebook_slurm.client.errands import CONTROLS, errands_of, refusals
 from notebook_slurm.client.run import Run
 from notebook_slurm.notebook.panel.buttons import button
 from notebook_slurm.notebook.panel.parts import Background, row, show_if
+from notebook_slurm.store import states
 from notebook_slurm.views import pieces
 from notebook_slurm.views.summary import Summary, span
 
@@ -38,6 +39,7 @@ class _Notice:
 
 class Notices:
     def __init__(self, run: Run, show_stacks: Callable[[], None]) -> None:
+        self._run = run
         self._errands = errands = errands_of(run)
         self._twins = Background[list[Run]]([])
         if "cell" in run.tracker.history.memos:
@@ -45,7 +47,15 @@ class Notices:
         self._twin = _Notice("Cancel the older run", "times", "This one goes on", self._cancel_twins)
         self._memory = _Notice(*CONTROLS["more_memory"], lambda: errands.control("more_memory"))
         self._quiet = _Notice(*CONTROLS["stacks"], show_stacks)
-        self.widget = widgets.VBox([each.widget for each in (self._twin, self._memory, self._quiet)])
+        self._results = _Notice("Get results", "download", "Assign them in this notebook", self._get_results)
+        self.widget = widgets.VBox([each.widget for each in (self._twin, self._memory, self._quiet, self._results)])
+
+    def _get_results(self) -> None:
+        def get() -> str:
+            self._run.result()
+            return f"Assigned {', '.join(self._run.tracker.history.memos['out'])}"
+
+        self._errands.perform("Get results", get)
 
     @property
     def is_busy(self) -> bool:
@@ -69,5 +79,7 @@ class Notices:
         self._twin.draw(f"This cell already has a live run: {', '.join(twins)}." * bool(twins))
         self._twin.button.description = "Cancel the older run" + "s" * (len(twins) > 1)
         self._memory.draw("It needs more memory than it was given." * (not refusals(summary)["more_memory"]))
+        out = summary.state in states.SUCCEEDED and self._run.tracker.history.memos.get("out")
+        self._results.draw(f"It has kept {', '.join(out)}." if out else "")
         quiet = summary.quiet_seconds
         self._quiet.draw(f"It has logged and printed nothing for {span(quiet // 60 * 60)}." if quiet else "")

@@ -99,7 +99,7 @@ class Overview:
         self._page = max(min(self._page, (len(matching) - 1) // _PAGE), 0)
         first, chosen = self._page * _PAGE, self._chosen
         shown = matching[first : first + _PAGE]
-        summaries = {run: run.summary(brief=True) for run in {*shown, *chosen}}
+        summaries = {run: run.summary() for run in {*shown, *chosen}}
         replace_children(self._rows, self._kept, shown, self._row)
         for run, listed in self._kept.items():
             box, words = listed.children

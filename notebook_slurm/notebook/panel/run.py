@@ -21,6 +21,7 @@ from notebook_slurm.store import states, usage
 from notebook_slurm.views import pieces
 
 _OUTPUTS = 4
+_OUTPUTS_OF_A_CELL = 12
 
 
 class Panel:
@@ -38,7 +39,9 @@ class Panel:
         self._notices = Notices(run, self._show_stacks)
         self._trials = TrialTable(run) if isinstance(run, Sweep) else None
         self._plots = Plots(run.charts, self.wake)
-        self._outputs = Outputs(run.tracker.folder, _OUTPUTS, self.wake)
+        self._outputs = Outputs(
+            run.tracker.folder, _OUTPUTS_OF_A_CELL if self._history.spec.kind == "cell" else _OUTPUTS, self.wake
+        )
         self._log = Log(self._history, self.wake)
         self._take_stacks = button(*CONTROLS["stacks"], self._show_stacks)
         self._pages = {
@@ -47,7 +50,8 @@ class Panel:
             "History": self._attempts,
             "Stacks": widgets.VBox([row(self._take_stacks), self._stacks]),
         }
-        self._tabs = widgets.ToggleButtons(options=list(self._pages))
+        has_work = self._history.spec.kind != "session"
+        self._tabs = widgets.ToggleButtons(options=list(self._pages) if has_work else ["Log", "History"])
         self._tabs.observe(self.wake, "value")
         self.widget = frame(
             self._header,
@@ -86,7 +90,7 @@ class Panel:
         return self._plots.draw(self._run.charts_version(), is_live) or is_waiting or self._buttons.shows_confirmation
 
     def _draw(self) -> None:
-        summary, errands = self._run.summary(brief=True), self._errands
+        summary, errands = self._run.summary(), self._errands
         is_running = summary.state == "running"
         self._header.value, self._failure.value = pieces.header(summary), pieces.failure(summary)
         self._buttons.draw({self._run: summary})

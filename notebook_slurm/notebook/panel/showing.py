@@ -29,7 +29,7 @@ def _display_widget(widget: Any) -> None:
 
 
 def _still(run: Run, with_metrics: bool) -> dict[str, str]:
-    lines = still.lines(run.summary(brief=True), run.latest() if with_metrics else {}, pieces.moment(time.time()))
+    lines = still.lines(run.summary(), run.latest() if with_metrics else {}, pieces.moment(time.time()))
     return {"text/plain": "\n".join(lines), "text/html": still.to_html(lines)}
 
 

@@ -62,6 +62,7 @@ class Conductor:
         return not self._internals.saves_one_plain_file()
 
     def _set_up(self) -> None:
+        self._writer.note_beginnings()
         self._snapshots = Snapshots(self._internals, self._position, self._is_sharded)
 
     def _enter_loops(self) -> None:
@@ -181,7 +182,8 @@ class Conductor:
             self._trainer.lightning_module.load_state_dict(weights, strict=False)
         differing = self._snapshots.restore(state, world_size)
         before = str(state["before"])
-        self._loggers.restore(state["loggers"], self._internals.logger_step + (before == "validation"))
+        if self._line.is_resumed:  # a fork's loggers start empty
+            self._loggers.restore(state["loggers"], self._internals.logger_step + (before == "validation"))
         if self._reporter:
             self._reporter.progress()
         expected = self._line.expected_batch() if world_size == self._line.world_size else None
@@ -195,7 +197,7 @@ class Conductor:
                 text = (
                     f"resumed at step {self._trainer.global_step:,}; the next batch was not recorded, so is unchecked"
                 )
-            if self._line.rank == 0:
+            if self._line.rank == 0 and self._line.is_resumed:
                 self._line.note(text)
 
         if before == "batch":

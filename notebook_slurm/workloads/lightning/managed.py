@@ -50,5 +50,7 @@ def load_ended(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> N
     internals.on_checkpoint_read(lambda checkpoint: states.extend(rank_states(checkpoint)))
     internals.before_fit_start(lambda: snapshots.append(Snapshots(internals, position, is_sharded=False)))
     device = internals.trainer.strategy.root_device
-    internals.instead_of_training(lambda: snapshots[0].restore_end(verify.thaw(states[0], device)))
+    internals.instead_of_training(
+        lambda: snapshots[0].restore_end(verify.thaw(states[line.rank % len(states)], device))
+    )
     _fit(line, internals, *args, **kwargs)

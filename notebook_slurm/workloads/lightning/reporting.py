@@ -18,7 +18,9 @@ def _is_number(value: object) -> bool:
 
 
 class Reporter:
-    def __init__(self, link: Link, internals: Internals) -> None:
+    def __init__(self, link: Link, internals: Internals, steps_before: int = 0) -> None:
+        """A cell's fits count their steps on from one to the next."""
+        self._steps_before = steps_before
         self._link = link
         self._internals = internals
         self._trainer = internals.trainer
@@ -32,16 +34,20 @@ class Reporter:
             internals.on_values_logged(self._logged)
             internals.on_logger_called_directly(self._logged_directly)
 
+    @property
+    def _step(self) -> int:
+        return self._steps_before + int(self._trainer.global_step)
+
     def _logged(self, values: dict[str, torch.Tensor], of_validation: bool) -> None:
         if of_validation:
             self._of_epoch.update(values)
-        step = self._trainer.global_step + (not of_validation and self._internals.is_accumulating)
+        step = self._step + (not of_validation and self._internals.is_accumulating)
         self._link.metrics.add(step, {name: value.detach() for name, value in values.items() if _is_number(value)})
 
     def _logged_directly(self, values: dict[str, Any]) -> None:
         numbers = {name: float(value) for name, value in values.items() if isinstance(value, Real) or _is_number(value)}
         numbers.pop("hp_metric", None)  # TensorBoardLogger's placeholder
-        self._link.metrics.add(self._trainer.global_step, numbers)
+        self._link.metrics.add(self._step, numbers)
 
     def _count_totals(self) -> dict[str, int | None]:
         trainer = self._trainer
@@ -50,7 +56,7 @@ class Reporter:
         batches = trainer.num_training_batches
         if epochs and math.isfinite(batches) and trainer.lightning_module.automatic_optimization:
             limits.append(epochs * math.ceil(batches / trainer.accumulate_grad_batches))
-        return {"total_epochs": epochs, "total_steps": min(limits, default=None)}
+        return {"total_epochs": epochs, "total_steps": self._steps_before + min(limits) if limits else None}
 
     def progress(self) -> None:
         if self._link.rank != 0:
@@ -59,7 +65,7 @@ class Reporter:
         if trainer.current_epoch != self._epoch:
             self._epoch, self._totals = trainer.current_epoch, self._count_totals()
             self.announce_best()
-        self._link.step = trainer.global_step
+        self._link.step = self._step
         self._link.metrics.progress = {"step": self._link.step, "epoch": self._epoch + 1, **self._totals}
 
     def validated(self) -> None:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.agreement import Order
+from notebook_slurm.workloads.lightning import branching
 from notebook_slurm.workloads.lightning.line import Line
 from notebook_slurm.workloads.state import verify
 
@@ -31,6 +32,11 @@ class Writer:
         self._line, self._internals = line, internals
         self._count = 0
         self.last_name = ""
+        self._beginnings: dict[str, Any] = {}
+
+    def note_beginnings(self) -> None:
+        """Before a checkpoint is loaded into the optimizers."""
+        self._beginnings = branching.beginnings(self._internals.trainer)
 
     def write(self, order: Order, state: bytes | None, entries: dict[str, Any], **about: Any) -> str:
         """Call on every rank; `entries` replace the checkpoint's own. Returns the leader's verdict."""
@@ -38,7 +44,7 @@ class Writer:
         self._count += 1
         self.last_name = f"step-{trainer.global_step}-a{line.attempt_number}.{self._count}.ckpt"
         path = line.checkpoint_folder / self.last_name
-        checkpoint = self._internals.dump_checkpoint() | entries
+        checkpoint = self._internals.dump_checkpoint() | entries | {branching.KEY: self._beginnings}
         if state is not None:
             # As tensors of bytes, so that torch's weights_only loading takes them and imports nothing.
             states = gather(state, line.world_size)

@@ -50,7 +50,7 @@ def signature(value: object, owned: Collection[int], depth: int = 0) -> object:
     """Different once the value has been replaced or written to. Of large values, a sample is compared."""
     if isinstance(value, _SCALARS):
         return repr(value) if isinstance(value, float | np.generic) else value  # NaN differs from itself
-    if id(value) in owned or depth > 3:
+    if id(value) in owned or (depth > 3 and not isinstance(value, tuple)):  # a dict's pairs are new each time
         return id(value)
     if isinstance(value, torch.Tensor):
         # The count of writes misses those through `.data`, as a moving average makes them.

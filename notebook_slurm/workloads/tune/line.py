@@ -7,15 +7,14 @@ interrupted goes on, and whatever the function reports before that point has bee
 import queue
 import socket
 import threading
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from notebook_slurm.runtime.agreement import Order
 from notebook_slurm.runtime.wire import Wire
-from notebook_slurm.shipping import recipe
 from notebook_slurm.store.folder import whole_file
+from notebook_slurm.workloads.lightning import takeover
 
 FOLDER = "interrupted"
 
@@ -56,19 +55,7 @@ class TrialLine:
         return self._index + 1 < self._fits_to_pass
 
     def manage_fits(self) -> None:
-        def take_over(module: types.ModuleType) -> None:
-            original = module.Trainer.fit
-
-            def fit(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-                trainer.fit = types.MethodType(original, trainer)
-                try:
-                    self._fit(trainer, module.__name__.removesuffix(".trainer.trainer"), model, *args, **kwargs)
-                finally:
-                    del trainer.fit
-
-            module.Trainer.fit = fit
-
-        recipe.with_each_trainer_module(take_over)
+        takeover.route_fits_through(self._fit)
 
     def _fit(self, trainer: Any, family: str, model: Any, *args: Any, **kwargs: Any) -> None:
         from notebook_slurm.private.lightning import Internals

@@ -1,0 +1,68 @@
+"""`%%slurm`: runs a cell on every rank, and keeps rank 0's `--out` variables and last expression."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from notebook_slurm.runtime import displaying
+from notebook_slurm.runtime.link import Link
+from notebook_slurm.shipping.payload import Payload
+from notebook_slurm.workloads import function
+from notebook_slurm.workloads.lightning import takeover
+from notebook_slurm.workloads.unpack import unpack
+
+
+def _once_lightning_is_there(name: str, link: Link) -> Callable[..., Any]:
+    return lambda *args, **kwargs: getattr(importlib.import_module(f"{__package__}.lightning.in_cell"), name)(
+        link, *args, **kwargs
+    )
+
+
+def _start_shell() -> None:
+    """For `!command` and magics."""
+    from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
+
+    main, hook, config = sys.modules["__main__"], sys.excepthook, Config({"HistoryManager": {"enabled": False}})
+    shell: Any = InteractiveShell.instance(user_module=main, user_ns=vars(main), config=config)
+    shell.system, shell.enable_gui, sys.excepthook = shell.system_raw, lambda gui=None: None, hook
+    shell.enable_matplotlib = lambda gui=None: (None, "agg")  # figures come back as it is
+    del sys.ps1  # with it, Lightning refuses DDP
+
+
+def _keep(link: Link, value: object, out: dict[str, Any], lost: dict[str, str], loaded: Payload) -> None:
+    """What cannot come back must not take the rest with it."""
+    try:
+        function.keep(link, {"value": value, "out": out, "lost": lost}, loaded)
+    except OSError:
+        raise
+    except Exception:
+        for name, each in {**out, "": value}.items():
+            try:
+                function.keep(link, each, loaded)
+            except Exception as error:
+                lost[name] = f"it cannot be pickled: {error}"
+        out = {name: each for name, each in out.items() if name not in lost}
+        value = None if lost.pop("", None) else value
+        function.keep(link, {"value": value, "out": out, "lost": lost}, loaded)
+
+
+def run(link: Link) -> None:
+    loaded = unpack(link.folder)
+    work, main = loaded.work, vars(sys.modules["__main__"])
+    takeover.adapt_arguments(_once_lightning_is_there("adapt", link))
+    takeover.route_fits_through(_once_lightning_is_there("fit", link))
+    if work["needs_shell"]:
+        _start_shell()
+    main.update(work["variables"])
+    main.update({name: kind(**arguments) for name, (kind, arguments) in work["trainers"].items()})
+    exec(work["body"], main)
+    value = eval(work["last"], main) if work["last"] else None
+    if link.rank == 0:
+        if value is not None and work["shows_value"]:
+            displaying.display(value)
+        displaying.show_figures()
+        link.remember("out", work["out"])
+        lost = {name: "the cell did not assign it" for name in work["out"] if name not in main}
+        _keep(link, value, {name: main[name] for name in work["out"] if name in main}, lost, loaded)

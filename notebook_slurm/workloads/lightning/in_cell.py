@@ -1,0 +1,93 @@
+"""Manages the fits of a `%%slurm` cell.
+
+A resumed cell runs from the top. A fit that had ended is loaded instead of run, and the interrupted one goes on.
+"""
+
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from notebook_slurm.cluster.layout import device_count
+from notebook_slurm.errors import UsageError
+from notebook_slurm.private.lightning import Internals
+from notebook_slurm.runtime.agreement import Order
+from notebook_slurm.runtime.link import END_OF_LOOP, Interrupted, Link
+from notebook_slurm.store import checkpoints
+from notebook_slurm.store.history import Checkpoint
+from notebook_slurm.workloads.lightning import arguments, managed
+from notebook_slurm.workloads.lightning.reporting import Reporter
+
+
+class _FitLine:
+    """The link, as one of several fits sees it: with checkpoints and memos of its own."""
+
+    def __init__(self, link: Link, resumes: Checkpoint | None, steps_before: int) -> None:
+        self._link, self._loop, self._steps_before = link, link.loop, steps_before
+        self.rank, self.world_size, self.attempt_number = link.rank, link.world_size, link.attempt_number
+        self.checkpoint_folder = link.checkpoint_folder
+        self.is_resumed = resumes is not None
+        self.resumes_from = checkpoints.location(link.folder, resumes) if resumes else None
+        self.announce_loop, self.note, self.save_order = link.announce_loop, link.note, link.save_order
+        self.expected_batch = link.expected_batch
+
+    def _own(self, name: str) -> str:
+        return f"fit{self._loop + 1}-{name}"
+
+    def recall(self, key: str) -> Any:
+        return self._link.recall(self._own(key))
+
+    def remember(self, key: str, value: object) -> None:
+        self._link.remember(self._own(key), value)
+
+    def record_next_batch(self, checkpoint: str, digest: str) -> None:
+        self._link.record_next_batch(self._own(checkpoint), digest)
+
+    def save(self, order: Order, path: Path, write: Callable[[Path], object] | None, **about: Any) -> str:
+        if order["cause"] == "result":
+            order, about["resumable"] = order | {"cause": END_OF_LOOP, "loop": self._loop}, True
+        about |= {"step": self._steps_before + about["step"], "loop": self._loop}
+        return self._link.save(order, path.with_name(self._own(path.name)), write, **about)
+
+
+def adapt(link: Link, given: dict[str, Any], family: str) -> dict[str, Any]:
+    submission = link.history.submission
+    adapted = arguments.for_job(link, given, importlib.import_module(family))
+    devices, nodes = device_count(given.get("devices")), given.get("num_nodes")
+    if devices == 1 and (nodes == 1 or (nodes is None and submission.nodes == 1)):  # as for testing on one rank
+        return adapted | {"devices": 1, "num_nodes": 1}
+    if devices not in (None, adapted["devices"]) or nodes not in (None, submission.nodes):
+        raise UsageError(
+            f"The Trainer's devices and num_nodes are not the job's {adapted['devices']} and {submission.nodes}."
+            f" Add --ntasks-per-node {devices or adapted['devices']} --nodes {nodes or submission.nodes} to the magic."
+        )
+    return adapted
+
+
+def fit(link: Link, trainer: Any, family: str, *args: Any, **kwargs: Any) -> None:
+    internals = Internals(trainer, family)
+    if trainer.world_size != link.world_size or internals.is_only_a_search():
+        trainer.fit(*args, **kwargs)
+        return
+    if link.stopped:
+        return
+    if not internals.saves_one_plain_file():
+        raise UsageError("A sharded strategy cannot be resumed from a cell; give the model to %slurm_fit.")
+    resumes, steps_before = link.next_loop(), link.step - trainer.global_step
+    line = _FitLine(link, resumes, steps_before)
+    if resumes and resumes.cause == END_OF_LOOP:
+        managed.load_ended(line, internals, *args, **kwargs)
+        link.step = resumes.step
+        return
+    if link.history.submission.gpus > link.world_size and link.rank == 0 and not link.resumes:
+        link.note(f'the Trainer uses {link.world_size} of the job\'s GPUs; strategy="ddp" gives it them all')
+    reporter = Reporter(link, internals, steps_before)
+    conductor = managed.fit(line, internals, reporter, *args, **kwargs)
+    link.step, link.stopped = steps_before + trainer.global_step, conductor.verdict == "stop"
+    reporter.announce_best()
+    if conductor.verdict == "continue":
+        conductor.save_result(for_later_code=True)
+        return
+    conductor.close_loggers()
+    if conductor.verdict == "exit":
+        raise Interrupted

@@ -1,0 +1,190 @@
+"""A session's worker. The first node's takes the runs in order; every node's starts its part of them."""
+
+import gc
+import os
+import queue
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+from notebook_slurm.cluster import chains, turns, values
+from notebook_slurm.cluster.slurm import cause_in_log
+from notebook_slurm.runtime.link import Link
+from notebook_slurm.runtime.task import node_share
+from notebook_slurm.runtime.wire import Message
+from notebook_slurm.runtime.worker import Failure
+from notebook_slurm.workloads.session import warm
+
+_POLL_SECONDS = 0.5  # where the doorbell cannot be reached
+Turn = tuple[Path, int]
+
+
+class Node:
+    """Whatever happens arrives in `link.asked`, whether from the leader, a signal or the warm process."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._pids: list[int] = []
+        self._pipe, theirs = Pipe()
+        if os.fork() == 0:
+            self._pipe.close()
+            warm.serve(theirs, link.history, link.task)
+        theirs.close()
+        gc.enable()
+        threading.Thread(target=self._listen, daemon=True).start()
+        for number in (signal.SIGTERM, signal.SIGUSR2):
+            signal.signal(number, lambda number, _: link.asked.put({"what": "signalled", "number": number}))
+
+    def tell(self, ranks: list[int] | None, what: str, **fields: Any) -> None:
+        if self._link.world_size == 1:
+            self._link.asked.put({"what": what, **fields})
+        else:
+            self._link.send("relay", ranks=ranks, request={"what": what, **fields})
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._link.asked.put({"what": "warm", "pids": self._pipe.recv()})
+        self._link.asked.put({"what": "lost"})
+
+    def hear(self, message: Message) -> None:
+        match message["what"]:
+            case "start":
+                self._pipe.send(message["run"])
+            case "warm" if message["pids"]:
+                self._pids = message["pids"]
+                self.tell([0], "started")
+            case "warm":
+                self._pids = []
+                self.tell([0], "free", rank=self._link.rank)
+            case "pass on":
+                for pid in self._pids:
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, message["number"])
+            case "lost":
+                raise Failure(f"the process that holds the libraries died on {socket.gethostname()}; see the log", "")
+
+
+class Head:
+    def __init__(self, link: Link, node: Node) -> None:
+        self._link, self._node, self._history = link, node, link.history
+        self._busy = set(range(link.world_size))
+        self._is_warm = False
+        self._taken = 0
+        self._waiting: list[Turn] = []
+        self._running: Turn | None = None
+        self._idle_since = time.time()
+        self._idle_seconds = values.seconds(link.options["idle_timeout"])
+        self._ending: int | None = None  # the signal that its run is to get
+        self._said: object = None
+        threading.Thread(target=self._answer_the_door, daemon=True).start()
+
+    def _answer_the_door(self) -> None:
+        """A datagram only makes it look at its folder sooner, so it need not matter who sent it."""
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as door:
+            door.bind(("127.0.0.1" if self._history.submission.local else "", 0))
+            address = "127.0.0.1" if self._history.submission.local else socket.gethostbyname(socket.gethostname())
+            self._link.remember("doorbell", [address, door.getsockname()[1]])
+            while True:
+                door.recv(1)
+                self._link.asked.put({"what": "look"})
+                time.sleep(0.02)
+
+    def hear(self, message: Message) -> None:
+        if message["what"] == "free":
+            self._busy.discard(message["rank"])
+        elif message["what"] == "signalled":
+            self._end(message["number"])
+            if message["number"] == signal.SIGUSR2:
+                turns.close(self._history, "its time limit is near")
+        elif message["what"] == "started" and self._ending:
+            self._end(self._ending)
+
+    def _end(self, number: int) -> None:
+        self._ending = signal.SIGTERM if self._ending == signal.SIGTERM else number
+        self._node.tell(None, "pass on", number=self._ending)
+
+    def _is_cancelled(self) -> bool:
+        log = self._history.submission.job_log(self._history.folder).read_text(errors="replace")
+        return self._history.verdict is not None or cause_in_log(log) == "cancelled"
+
+    def _start_next(self) -> None:
+        for turn in list(self._waiting):
+            history = turns.still_waiting(*turn)
+            if history and not history.attempt and chains.awaited(history):
+                continue
+            self._waiting.remove(turn)
+            if history and history.attempt:  # it was running when this session's last attempt was lost
+                turns.hand_over(*turn)
+            elif history:
+                self._running, self._busy = turn, set(range(history.submission.nodes))
+                self._node.tell(
+                    sorted(self._busy), "start", run=[str(turn[0]), turn[1], self._history.attempts[-1].deadline]
+                )
+                return
+
+    def _conclude_run(self, turn: Turn) -> None:
+        if (history := turns.still_waiting(*turn)) and not (history.attempt and history.attempt.ended):
+            turns.settle(history, "failed", "its processes were killed without a word; see its log")
+
+    def _say_how_it_is(self) -> None:
+        running = self._running and self._running[0].name
+        frees_at = self._idle_since + self._idle_seconds if self._idle_seconds and not running else None
+        if (now := (running, len(self._waiting), frees_at)) != self._said and self._is_warm:
+            self._said = now
+            self._link.remember(
+                "activity",
+                {"attempt": self._link.attempt_number, "running": running, "waiting": now[1], "frees_at": frees_at},
+            )
+
+    def act(self) -> bool:
+        """Returns whether the session goes on."""
+        history = self._history
+        if not self._busy and (self._running or not self._is_warm):
+            if self._running:
+                self._conclude_run(self._running)
+            self._running, self._is_warm, self._idle_since = None, True, time.time()
+        history.refresh()
+        self._waiting += history.turns[self._taken :]
+        self._taken = len(history.turns)
+        if "closed" in history.memos and self._ending is None:
+            self._end(signal.SIGTERM)
+        if self._ending:
+            for turn in self._waiting:
+                if not self._is_cancelled():
+                    turns.hand_over(*turn)
+            self._waiting = []
+            return self._running is not None
+        if not self._busy:
+            self._start_next()
+        if not self._busy and 0 < self._idle_seconds < time.time() - self._idle_since:
+            turns.close(history, "it has been idle", unless_more_turns_than=self._taken)
+        self._say_how_it_is()
+        return True
+
+
+def run(link: Link) -> None:
+    node = Node(link)
+    head = Head(link, node) if link.rank == 0 else None
+    if head:
+        link.remember("share", node_share(link.history.submission))
+    while True:
+        try:
+            message = link.asked.get(timeout=_POLL_SECONDS if head else None)
+        except queue.Empty:
+            message = {"what": "look"}
+        if message["what"] == "over":
+            return
+        node.hear(message)
+        if head:
+            head.hear(message)
+            if not head.act():
+                if reason := link.history.memos.get("closed"):
+                    link.note(f"the session frees its nodes: {reason}")
+                node.tell(None, "over")
+                head = None

@@ -1,0 +1,106 @@
+"""The process that has the libraries imported and has not touched CUDA. Each run's supervisors are forks of it."""
+
+import dataclasses
+import gc
+import importlib
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from notebook_slurm.runtime import orphans, supervisor
+from notebook_slurm.runtime.link import SHIELDED
+from notebook_slurm.runtime.task import Task, node_share
+from notebook_slurm.shipping.recipe import FAMILIES
+from notebook_slurm.store.folder import RunFolder, Spec
+from notebook_slurm.store.history import History, Submission
+
+# Ray is not among them: it reads a sweep's settings as it is imported.
+_OURS = ["runtime.leader", "cluster.jobs", "workloads.function", "workloads.script", "workloads.cell"]
+_OURS += ["workloads.steps", "workloads.lightning.fit", "workloads.lightning.in_cell"]
+
+
+def _import(libraries: list[str]) -> None:
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that asking whether there is a GPU starts nothing
+    for name in (*(f"notebook_slurm.{name}" for name in _OURS), "torch._dynamo", FAMILIES[0], *libraries):
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            print(f"[nbslurm] {name} could not be imported ahead of the runs: {error}")
+    if sys.modules["torch"].cuda.is_initialized():
+        raise RuntimeError(f"importing {', '.join(libraries)} starts CUDA, which forks cannot use; set preload")
+    from notebook_slurm.private.lightning import warm_up
+
+    for family in set(FAMILIES) & sys.modules.keys():
+        warm_up(family)
+    gc.freeze()  # or each fork's collections would copy every page
+
+
+def _take_environment(session: Spec, run: Spec) -> None:
+    """What the kernel has changed since the session began; the rest stays as the session's `setup` left it."""
+    for name in {*session.environment, *session.withheld} - {*run.environment, *run.withheld}:
+        os.environ.pop(name, None)
+    os.environ.update(
+        {name: value for name, value in run.environment.items() if session.environment.get(name) != value}
+    )
+
+
+def _take_share(submission: Submission, task: Task) -> None:
+    """Makes Slurm's variables describe this task of this run."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and (submission.gpus or not submission.local):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[: submission.gpus // submission.nodes])
+    if not submission.local:
+        per_node = submission.tasks // submission.nodes
+        numbers = {"PROCID": task.rank, "LOCALID": task.local_rank, "NTASKS_PER_NODE": per_node}
+        numbers |= {"NTASKS": submission.tasks, "NPROCS": submission.tasks, "NNODES": submission.nodes}
+        if cpus := submission.options.get("cpus_per_task"):
+            numbers["CPUS_PER_TASK"] = cpus
+        os.environ.update({f"SLURM_{name}": str(number) for name, number in numbers.items()})
+
+
+def _become(session: Spec, history: History, number: int, task: Task) -> NoReturn:
+    _take_environment(session, history.spec)
+    _take_share(history.submissions[number], task)
+    importlib.invalidate_caches()
+    # Unless the kernel's streams replace them, as they do when it has these libraries imported.
+    sys.modules["numpy"].random.seed()
+    sys.modules["torch"].default_generator.seed()
+    pid = os.getpid()
+    status = supervisor.main(str(history.folder.path), number, task)
+    if os.getpid() == pid:
+        os._exit(status)
+    raise SystemExit(status)  # the worker, which ends as any Python does, so that its files are flushed
+
+
+def serve(pipe: Connection, session: History, node: Task) -> NoReturn:
+    """Answers each run with its supervisors' ids, and with None once they and all that they started are gone."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*SHIELDED, signal.SIGINT})
+    orphans.adopt()
+    # Thread pools are sized on import, and a run can then only take fewer.
+    users_threads = psutil.Process().environ().get("OMP_NUM_THREADS")
+    os.environ["OMP_NUM_THREADS"] = users_threads or str(node_share(session.submission)[0])
+    _import(session.submission.options["preload"])
+    if not users_threads:
+        del os.environ["OMP_NUM_THREADS"]
+    while True:
+        pipe.send(None)
+        path, number, deadline = pipe.recv()
+        history, pids = History(RunFolder(Path(path))), []
+        submission = history.submissions[number]
+        per_node = submission.tasks // submission.nodes
+        for local_rank in range(per_node):
+            rank = node.node_rank * per_node + local_rank
+            task = dataclasses.replace(node, rank=rank, local_rank=local_rank, deadline=deadline)
+            if (pid := os.fork()) == 0:
+                pipe.close()
+                _become(session.spec, history, number, task)
+            pids.append(pid)
+        pipe.send(pids)
+        for pid in pids:
+            os.waitpid(pid, 0)
+        orphans.kill_all()
+        orphans.reap_all()
