@@ -21,7 +21,8 @@ def on_cluster():
     os.environ |= {
         "XDG_STATE_HOME": str(work),
         "XDG_CONFIG_HOME": str(work),
-        "PYTHONPATH": REPOSITORY,
+        "PYTHONPATH": os.pathsep.join(filter(None, [REPOSITORY, os.environ.get("PYTHONPATH")])),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "OMP_NUM_THREADS": "1",
         "PYTHONWARNINGS": "ignore",
     }
@@ -32,16 +33,16 @@ def on_cluster():
         cluster.close()
 
 
-def by_hand(function, nodes=1, **parameters):
+def by_hand(function, nodes=1, hold=False, max_pickle_size_gb=1.0, **parameters):
     """The peer: submitit as its documentation uses it, with the signal that Lightning's documentation asks for."""
     import submitit
 
-    executor = submitit.AutoExecutor("submitit")
+    executor = submitit.AutoExecutor("submitit", slurm_max_pickle_size_gb=max_pickle_size_gb)
     executor.update_parameters(
         timeout_min=60,
         nodes=nodes,
         tasks_per_node=1,
-        slurm_additional_parameters={"signal": "USR1@90", "requeue": True},
+        slurm_additional_parameters={"signal": "USR1@90", "requeue": True} | ({"hold": True} if hold else {}),
         **parameters,
     )
     return executor.submit(function)

@@ -157,7 +157,6 @@ def many(cluster):
 
 
 if __name__ == "__main__":
-    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     with on_cluster() as cluster:
         for name in sys.argv[1:] or ["queries", "panel", "large", "many"]:
             globals()[name](cluster)

@@ -30,7 +30,6 @@ def test_train_control_and_reattach(lab):
         "run = %slurm_fit model --max-epochs 100 --time 4h",
         "%load_ext notebook_slurm\nagain = %slurm_attach net",
         "print('weights:', float(again.result().layers[0].weight.detach().abs().sum()) > 0)",
-        "run.resume()",
     )
     expect(lab.page.locator("#nbslurm-sidebar")).to_have_count(0)
     lab.run(0)
@@ -75,7 +74,7 @@ def test_train_control_and_reattach(lab):
     expect(state).to_have_text("running")
     press(panel, "Pause")
     expect(panel).to_contain_text("Pause done")
-    lab.run(5)  # the panel follows what cells do, too
+    run.resume()  # the panel follows what other processes do, too
     expect(state).to_have_text("running")
 
     lab.restart_kernel()
@@ -88,12 +87,12 @@ def test_train_control_and_reattach(lab):
     lab.set_theme("Dark")
     lab.photograph(panel, "panel-dark")
 
-    expect(lab.page.get_by_text(f"{run.id} was completed")).to_be_visible()
+    expect(lab.page.get_by_text(re.compile(f"{run.id} on .*: completed"))).to_be_visible()
     lab.command("docmanager:save")
-    until(lambda: "was completed" in Path("work.ipynb").read_text())
+    until(lambda: ": completed" in Path("work.ipynb").read_text())
     assert Path("work.ipynb").stat().st_size < 10_000
     exported = sh("jupyter", "nbconvert", "--to=markdown", "--stdout", "--log-level=ERROR", "work.ipynb")
-    assert re.search(rf"was completed .* step 2,000/2,000 .*val_loss.*\n.*%slurm_attach {run.id}", exported)
+    assert re.search(rf": completed .* step 2,000/2,000 .*val_loss.*\n.*%slurm_attach {run.id}", exported)
 
 
 FLOOD = r"""
@@ -136,8 +135,8 @@ def test_a_flood_of_odd_text_stays_calm_and_stays_text(lab):
 
     expect(panel.get_by_role("button", name="Requeue")).to_be_disabled()
     expect(panel).to_contain_text("no way to save")
-    press(panel, "Cancel")
-    expect(panel.get_by_role("button", name="Really cancel?")).to_be_visible()
+    panel.get_by_role("button", name="Cancel").dblclick()
+    expect(panel.get_by_role("button", name="Really cancel?")).to_be_enabled()
     assert run.state == "running"
     press(panel, "Really cancel?")
     expect(panel.locator(".nbslurm-state")).to_have_text("cancelled")

@@ -4,6 +4,7 @@ import ctypes
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -262,3 +263,13 @@ def test_nothing_is_unpickled_from_someone_elses_folder(cluster):
     os.chown(run.path, 12345, 12345)
     with pytest.raises(ns.UsageError, match="belongs to another user"):
         ns.attach(run.path).result()
+
+
+def test_a_run_whose_folder_was_deleted_can_still_be_cancelled(cluster):
+    run = started(ns.submit(waiter()))
+    shutil.rmtree(run.path, ignore_errors=True)
+    assert (run.state, cluster.jobs()) == ("failed", [run.job_id])
+    with pytest.raises(ns.UsageError, match="has been deleted"):
+        run.resume()
+    run.cancel()
+    until(lambda: not cluster.jobs())

@@ -109,7 +109,8 @@ def test_runs_are_fresh_forks_and_no_fault_ends_the_session(cluster, monkeypatch
     monkeypatch.setenv("NEW_TOKEN", "abc")
     misfits = [({}, "NEW_TOKEN has been set"), ({"mem": "3G"}, "more memory"), ({"partition": "debug"}, "--partition")]
     for options, why in [*misfits, ({"time": "3h"}, "more time")]:
-        assert not is_in(session, apart := ns.submit(print, **options))
+        apart = ns.submit(print, **options)
+        assert not is_in(session, apart)
         assert why in capsys.readouterr().out
         apart.cancel()
         monkeypatch.delenv("NEW_TOKEN", raising=False)

@@ -72,7 +72,7 @@ def test_the_sidebar_works_with_no_kernel_and_beside_a_busy_one(cluster, tmp_pat
         lab.photograph(lab.page, "sidebar-dark")
         press(card, "Resume")
         expect(card.locator(".nbslurm-state")).to_have_text("running")
-        press(card, "Cancel")
+        card.get_by_role("button", name="Cancel").dblclick()
         assert run.state == "running"
         press(card, "Really cancel?")
         expect(card.locator(".nbslurm-state")).to_have_text("cancelled")

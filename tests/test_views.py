@@ -64,6 +64,7 @@ def test_outlines_take_flat_memory_and_spare_the_next_reader_the_file(folder):
     points = later.series["x"].points
     assert 39_500 < points[-1][0] <= 40_000
     assert max(points, key=lambda point: point[1])[:2] == (100, 1e6)
+    lines.append(folder.metrics, {"series": {"x": [[50_000, None]]}})
     folder.outlines.write_text('{"offset": 5')
     assert ns.attach("net").latest()["x"] == 1
 
@@ -72,13 +73,13 @@ def test_progress_is_read_from_the_end(folder):
     log_rows(folder, range(25, 5000))
     progress = Progress(folder.metrics)
     progress.refresh()
-    assert (progress.step, progress.steps_per_second) == (4999, 1)
+    assert (progress.step, progress.steps_per_second(since=0)) == (4999, 1)
     lines.append(folder.metrics, {"time": 1, "progress": {"step": 5000}, "series": {"wide": [[1, 1]] * 9000}})
     progress.refresh()
     assert progress.step == 5000
     lines.append(folder.metrics, {"rewind": 40})
     progress.refresh()
-    assert (progress.step, progress.steps_per_second) == (40, None)
+    assert (progress.step, progress.steps_per_second(since=0)) == (40, None)
 
 
 @pytest.mark.parametrize("look", [charts.Look(), charts.Look(0.9, log_scale=True)])
@@ -137,6 +138,8 @@ def test_a_search_covers_the_whole_log(folder):
     count, found = logs.search(history, "filler", 0)
     assert (count, len(found), found[-1]) == (400_000, 200, "400001: filler")
     assert logs.search(history, "last", 0) == (1, ["400003: last"])
+    write_log(folder, f"\n{'x' * 5000}ÉCHEC".encode())
+    assert logs.search(history, "échec", 0) == (1, [f"400004: …{'x' * 100}ÉCHEC"])
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def _follow(run: Run) -> Iterator[Finding]:
 def _job(call: Options, options: Options) -> Iterator[Finding]:
     ours = {"name": "doctor", "save_signal": "USR1", "save_grace": "1s", "max_requeues": 1, "check": False}
     try:
-        run = submitting.submit(probe, **{"time": "5m"} | call | ours | {"dry_run": False})
+        run = submitting.submit(probe, **{"time": "5m"} | call | ours | {"dry_run": False, "session": False})
     except NotebookSlurmError as error:
         yield Finding("FAIL", "job", str(error))
         return

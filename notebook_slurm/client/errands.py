@@ -33,6 +33,7 @@ CONTROLS = {
     ),
     "stacks": Control("Show stacks", "search", "Where each rank's Python is now; the work goes on"),
 }
+_AT_A_STEP = ("Checkpoint", "Requeue", "Pause", "Stop")
 SIGNALS = ("USR1", "HUP", "INT", "QUIT")
 _MEMORY_FACTORS = (2, 1.5, 1.25, 1.1)
 
@@ -40,7 +41,8 @@ _MEMORY_FACTORS = (2, 1.5, 1.25, 1.1)
 def refusals(summary: Summary) -> dict[str, str | None]:
     """Why each control does not apply."""
     lacked_memory = summary.state == "failed" and states.OUT_OF_MEMORY in summary.reason and not summary.local
-    return summary.refusals | {"more_memory": None if lacked_memory else "the run did not run out of memory"}
+    queued = {"requeue": "it is in the queue"} if summary.state in ("pending", "requeuing") else {}
+    return summary.refusals | queued | {"more_memory": None if lacked_memory else "the run did not run out of memory"}
 
 
 def _resume_with_more_memory(run: Run) -> str:
@@ -67,9 +69,15 @@ class Errands:
         self._run = run
         self._lock = threading.Lock()
         self.busy: frozenset[str] = frozenset()  # by label
-        self.message, self.has_failed = "", False
+        self._message, self._said_in, self.has_failed = "", "", False
         self.stacks = ""
         self.version = 0
+
+    @property
+    def message(self) -> str:
+        """The last outcome, until the run has ended in some other way."""
+        state = self._run.tracker.status.state
+        return "" if state in states.FINAL and state != self._said_in and not self.busy else self._message
 
     def control(self, action: str, signal: str = SIGNALS[0]) -> None:
         self.perform(CONTROLS[action].label, lambda: self._outcome(action, signal))
@@ -86,11 +94,15 @@ class Errands:
 
         with self._lock:
             if label not in self.busy:
-                self._say(f"{label} sent…", False, self.busy | {label})
+                is_saving = label in _AT_A_STEP and self._run.tracker.status.state == "running"
+                self._say(
+                    f"{label} sent{'; it acts when the current step ends' * is_saving}…", False, self.busy | {label}
+                )
                 threading.Thread(target=in_thread, name="notebook-slurm control", daemon=True).start()
 
     def _say(self, message: str, has_failed: bool, busy: frozenset[str]) -> None:
-        self.message, self.has_failed, self.busy = message, has_failed, busy
+        self._message, self.has_failed, self.busy = message, has_failed, busy
+        self._said_in = self._run.tracker.status.state
         self.version += 1
         watcher.watch(self._run.tracker)
 
@@ -106,6 +118,8 @@ class Errands:
             return f"Stacks taken at step {run.step:,}"
         if action == "checkpoint":
             return f"Saved {returned.name}" if returned else "The work's handler has run"
+        if action == "requeue" and run.state in states.FINAL:
+            return f"Not requeued: the run is {run.state}"
         return f"{CONTROLS[action].label} done" + f" at step {run.step:,}" * (type(run) is Run)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from notebook_slurm.client import controls
 from notebook_slurm.client.outputs import Outputs
 from notebook_slurm.client.tracker import Tracker
+from notebook_slurm.cluster import jobs
 from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.errors import RunFailed, UsageError
 from notebook_slurm.store import checkpoints, states
@@ -204,7 +205,9 @@ class Run:
 
     def cancel(self) -> None:
         """Drop the run now."""
-        if self.state not in states.FINAL - {"paused"}:
+        if self.tracker.refresh().reason == states.DELETED:
+            jobs.cancel(self.tracker.folder, self._history.submission)
+        elif self.state not in states.FINAL - {"paused"}:
             controls.halt(self.tracker, "cancel")
 
     def stacks(self) -> str:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from notebook_slurm.client import checking, placing
+from notebook_slurm.client import checking, execution, placing
 from notebook_slurm.client.finding import attach, open_run
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watcher import watcher
@@ -45,6 +45,7 @@ def plan(kind: str, default_name: str, options: Options) -> tuple[RunFolder, Spe
     jobs.script(folder, spec, options, 1)
     spec.environment, spec.withheld = environment.recordable(environment.inherited(options["local"]))
     spec.import_paths = snapshot.import_paths()
+    spec.cell = execution.current
     return folder, spec, options
 
 
@@ -129,7 +130,7 @@ def packing(
     same_cpus = options["local"] and not options.keys() & {"ntasks", "ntasks_per_node", "cpus_per_task"}
     with building(folder) as data, ambient.taken(same_cpus) as taken:
         try:
-            packed = payload.dump({**work, "ambient": taken}, folder, data)
+            packed = payload.dump({"ambient": taken, **work}, folder, data)
         except OSError:
             raise
         except Exception as error:

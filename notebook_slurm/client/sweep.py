@@ -61,6 +61,12 @@ class Sweep(Run):
                         rows.setdefault((trial.id, step), {"trial_id": trial.id, "step": step}).setdefault(name, value)
         return pd.DataFrame(list(rows.values()), columns=None if rows else ["trial_id", "step"])
 
+    def latest(self) -> dict[str, float]:
+        """The best trial's last value of each metric."""
+        with self.tracker.lock:
+            best = self.read_trials().ranked()[:1]
+            return {name: series.values[-1] for trial in best for name, series in trial.series.items() if series.values}
+
     def charts_version(self) -> object:
         return self.read_trials().version
 

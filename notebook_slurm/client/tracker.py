@@ -92,7 +92,7 @@ class Tracker:
             self._read_files()
             if self.is_live and not self.folder.spec_file.exists():
                 self.history.verdicts[self.history.submission.number] = {
-                    **vars(Status("failed", "its folder was deleted")),
+                    **vars(Status("failed", states.DELETED)),
                     "by_user": False,
                 }
             if self.is_live and not self.is_on_slurm:

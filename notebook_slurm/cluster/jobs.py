@@ -18,6 +18,7 @@ from notebook_slurm.errors import SlurmError, UsageError
 from notebook_slurm.private import submitit
 from notebook_slurm.store.folder import RunFolder, Spec
 from notebook_slurm.store.history import History, Submission
+from notebook_slurm.store.lines import is_empty
 
 ENTRY_POINT = "notebook_slurm.runtime"
 RESCUE = "notebook_slurm.runtime.rescue"
@@ -33,8 +34,7 @@ def interpreter(spec: Spec, options: Options) -> list[str]:
 
 
 def _must_wait(folder: RunFolder, options: Options) -> bool:
-    has_started = "after" in options and folder.events.exists() and folder.events.stat().st_size
-    return not has_started and chains.unfinished(options.get("after", [])) is not None
+    return "after" in options and is_empty(folder.events) and chains.unfinished(options["after"]) is not None
 
 
 def script(folder: RunFolder, spec: Spec, options: Options, number: int, array: str = "") -> str:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 
-from notebook_slurm.notebook import completion, execution
+from notebook_slurm.client import execution
+from notebook_slurm.notebook import completion
 
 if TYPE_CHECKING:
     from notebook_slurm.client.run import Run

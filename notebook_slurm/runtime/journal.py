@@ -21,7 +21,8 @@ class Journal:
         """A line for the user, in the history and in the log."""
         self("note", text=text)
         with suppress(OSError):
-            print(f"[nbslurm] {text}\n", end="")
+            is_mid_line = lines.Follower(self.history.folder.log(0)).read(at_most=1) not in b"\n"  # as a bar is
+            print("\n" * is_mid_line + f"[nbslurm] {text}\n", end="")
 
     def flush(self) -> None:
         """A full disk delays the record and does not end the job."""

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import re
 import signal
 import sys
 import traceback
@@ -70,7 +71,8 @@ def describe(error: BaseException) -> dict[str, str]:
         return {"cause": error.args[0], "traceback": error.args[1]}
     described = traceback.TracebackException.from_exception(error)
     described.stack = traceback.StackSummary.from_list(postmortems.without_ours(list(described.stack)))
-    cause = f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0]
+    # A line that ends in a colon is only a heading.
+    cause = re.sub(r":\s*\n\s*", ": ", f"{type(error).__name__}: {error}".removesuffix(": ")).splitlines()[0]
     if isinstance(error, SystemExit):
         cause = f"sys.exit({'' if error.code is None else repr(error.code)}) was called"
     return {"cause": cause[:500], "traceback": "".join(described.format())}

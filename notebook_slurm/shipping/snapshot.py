@@ -22,6 +22,7 @@ def _installed_prefixes() -> tuple[str, ...]:
     return tuple(os.path.join(path, "") for path in paths)
 
 
+@functools.cache
 def is_local(path: str) -> bool:
     """Not part of Python and not installed; an editable install is local."""
     installed = os.path.join(path, "").startswith(_installed_prefixes())
@@ -82,7 +83,7 @@ def _copy(source: Path, target: Path, imported: set[Path]) -> Iterator[str]:
 
 
 def _imported_names(source: str) -> Iterator[str]:
-    for package, listed in _IMPORT.findall(source):
+    for package, listed in _IMPORT.findall("\n".join(line for line in source.splitlines() if "import" in line)):
         for item in [package] if package else listed.split(","):
             if (name := re.split(r"[. ]", item.strip())[0]).isidentifier():
                 yield name

@@ -37,6 +37,7 @@ class Spec:
     versions: dict[str, str] = field(default_factory=dict)  # of the kernel's Python and of what the payload needs
     index: int | None = None  # which item of a map, whose runs share one payload
     parent: tuple[str, int] | None = None  # the folder and the step that it was forked from
+    cell: tuple[str, float] | None = None  # which cell submitted it, and when that began to run
     format: int = FORMAT
 
 
@@ -139,6 +140,8 @@ class RunFolder:
 
     def require_own(self) -> None:
         """Unpickling runs code, so it is only done on the user's own files."""
+        if not self.path.exists():
+            raise UsageError(f"{self.path} has been deleted.")
         if not self.is_own:
             raise UsageError(f"{self.path} belongs to another user, so nothing in it is loaded or changed.")
 

@@ -35,6 +35,10 @@ def append(path: Path, *records: Record, lock: bool = False) -> None:
         file.write(b"\n" * torn + data)
 
 
+def is_empty(path: Path) -> bool:
+    return not Follower(path).read(portion=1)
+
+
 def last_write(*paths: Path) -> float:
     return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
 

@@ -14,7 +14,8 @@ from notebook_slurm.store import lines
 from notebook_slurm.store.lines import Follower, Record
 
 FLUSH_SECONDS = 0.2
-_WINDOWS = (1 << 12, 1 << 17, 1 << 23)  # a line holds all that was logged between two flushes
+# Bytes, and the lines in them that will do. A line holds all that was logged between two flushes.
+_WINDOWS = ((1 << 13, 20), (1 << 16, 1), (1 << 23, 1))
 
 
 class MetricsWriter:
@@ -97,13 +98,16 @@ class Metrics(Generic[Kept]):
 
     def refresh(self) -> None:
         for record in self.file.each_record():
-            if "rewind" in record:
-                for series in self.series.values():
-                    series.drop_after(record["rewind"])
-            for name, points in record.get("series", {}).items():
-                put = self.series[name].put
-                for step, value in points:
-                    put(step, value)
+            try:
+                if "rewind" in record:
+                    for series in self.series.values():
+                        series.drop_after(record["rewind"])
+                for name, points in record.get("series", {}).items():
+                    put = self.series[name].put
+                    for step, value in points:
+                        put(int(step), float(value))
+            except (TypeError, ValueError, AttributeError):  # a damaged line loses only itself
+                continue
 
 
 class Progress:
@@ -117,13 +121,11 @@ class Progress:
 
     def refresh(self) -> None:
         start = self._file.offset
-        for window in _WINDOWS:
+        for window, enough in _WINDOWS:
             self._file.offset = start
             records = self._file.records(at_most=window)
-            if not self._file.has_skipped or any(record.get("progress") for record in records):
+            if not self._file.has_skipped or sum(bool(record.get("progress")) for record in records) >= enough:
                 break
-        if self._file.has_skipped:  # a requeue may lie in between
-            self._recent.clear()
         for record in records:
             self.time = record.get("time", self.time)
             if "rewind" in record:
@@ -131,7 +133,7 @@ class Progress:
                 self._recent.clear()
             elif record.get("progress"):
                 self.latest = record["progress"]
-                self._recent.append((record["time"], self.step))
+                self._recent.append((self.time, self.step))
 
     @property
     def version(self) -> int:
@@ -141,9 +143,9 @@ class Progress:
     def step(self) -> int:
         return int(self.latest.get("step", 0))
 
-    @property
-    def steps_per_second(self) -> float | None:
-        if len(self._recent) < 2:
+    def steps_per_second(self, since: float) -> float | None:
+        recent = [sample for sample in self._recent if sample[0] >= since]
+        if len(recent) < 2:
             return None
-        (began, first), (now, last) = self._recent[0], self._recent[-1]
+        (began, first), (now, last) = recent[0], recent[-1]
         return (last - first) / (now - began) if last > first and now > began else None

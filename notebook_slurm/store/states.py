@@ -7,6 +7,7 @@ from notebook_slurm.store.history import History
 LIVE = frozenset({"pending", "running", "requeuing"})
 FINAL = frozenset({"paused", "completed", "stopped", "failed", "cancelled"})
 OUT_OF_MEMORY = "out of memory: ask for more with --mem"
+DELETED = "its folder was deleted; its job may still be running, and Cancel ends it"
 SUCCEEDED = frozenset({"completed", "stopped"})
 CANNOT_SAVE = "this work has no way to save: loop over job.steps(), or set save_signal"
 
@@ -68,6 +69,8 @@ def refusal(history: History, state: str, action: str) -> str | None:
         "stop": LIVE | {"paused"},
         "cancel": LIVE | {"paused"},
     }
+    if history.verdict and history.verdict["reason"] == DELETED:
+        return None if action == "cancel" else "its folder was deleted"
     if history.spec.kind == "session":
         applies_to = {"stop": LIVE, "cancel": LIVE}
         if action not in applies_to:

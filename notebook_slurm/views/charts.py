@@ -52,9 +52,13 @@ def _draw_line(axes: Axes, line: Line, look: Look) -> Line2D:
     steps, values, means, counts = np.array(thin(line.points), dtype=float).reshape(-1, 4).T
     is_finite, is_short = np.isfinite(values), len(steps) <= _FEW_POINTS
     values = np.where(is_finite, values.clip(-_LARGEST, _LARGEST), np.nan)
-    plot = functools.partial(axes.plot, steps, color=line.colour, scalex=False, scaley=False)
     if not is_finite.all():
         _mark(axes, steps[~is_finite], 0.97, "x", _NAN)
+    if look.log_scale and (values > 0).any():  # what a log scale cannot show would break the line
+        steps, values, means, counts, is_finite = (
+            each[~(values <= 0)] for each in (steps, values, means, counts, is_finite)
+        )
+    plot = functools.partial(axes.plot, steps, color=line.colour, scalex=False, scaley=False)
     if look.smoothing and not is_short:
         plot(values, lw=0.8, alpha=0.2)
         values = smoothed(np.where(is_finite, means.clip(-_LARGEST, _LARGEST), np.nan), counts, look.smoothing)
@@ -62,7 +66,7 @@ def _draw_line(axes: Axes, line: Line, look: Look) -> Line2D:
         values,
         lw=1 if line.is_faint or (len(steps) > 300 and not look.smoothing) else 1.5,
         ls="--" if line.is_dashed else "-",
-        alpha=0.4 if line.is_faint else 1,
+        alpha=0.4 if line.is_faint or line.is_behind else 1,
         zorder=2 if line.is_faint else 3,
         marker="o" if is_short else "",
         markevery=[-1] if line.is_faint else None,

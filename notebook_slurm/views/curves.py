@@ -10,8 +10,8 @@ from notebook_slurm.store.trials import Trials
 
 COLOURS = ("#2f7ed8", "#e8562a", "#2ca05a", "#9467bd", "#b8860b", "#17a2b8", "#d6569c", "#7f7f7f")
 _MOST_TRIALS = 60
-_STAGE = re.compile(r"^(train(ing)?|val(id(ation)?)?|test)[_/.-]|[_/.-](train|val|test|step|epoch)$")
-_HELD_OUT = re.compile(r"^(val(id(ation)?)?|test)[_/.-]|[_/.-](val|test)$")
+_STAGE = re.compile(r"^(train(ing)?|val(id(ation)?)?|eval|test)[_/.-]|[_/.-](train|val|test|step|epoch)$")
+_HELD_OUT = re.compile(r"^(val(id(ation)?)?|eval|test)[_/.-]|[_/.-](val|test)$")
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class Line:
     points: list[Point]
     colour: str
     is_dashed: bool = False
-    is_faint: bool = False
+    is_faint: bool = False  # one of many
+    is_behind: bool = False  # another line has its colour
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ def overlaid(charts_by_run: Mapping[str, list[Chart]]) -> list[Chart]:
                     line,
                     label=f"{run} {line.label}".strip(),
                     colour=COLOURS[place % len(COLOURS)],
+                    is_behind=any(_HELD_OUT.search(each.label) for each in shown) and not _HELD_OUT.search(line.label),
                     is_dashed=len(shown) > 1 and bool(_HELD_OUT.search(line.label)),
                 )
                 for line in shown

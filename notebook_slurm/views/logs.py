@@ -15,6 +15,7 @@ from notebook_slurm.store.lines import Follower
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.style import Style
     from rich.terminal_theme import TerminalTheme
 
 _SEARCH_BYTES = 1 << 20
@@ -138,19 +139,28 @@ def search(
     history: History, words: str, rank: int | None, is_wanted: Callable[[], bool] = lambda: True
 ) -> tuple[int, list[str]]:
     """How often the words stand in the whole log, in any case, and the last lines that have them, numbered."""
-    needle, count = words.encode(errors="replace").lower(), 0
+
+    def folded(data: bytes) -> bytes:
+        plain = _COLOUR.sub(b"", data) if b"\x1b" in data else data
+        return plain.lower() if words.isascii() else plain.decode(errors="replace").lower().encode()
+
+    def around_match(line: bytes) -> bytes:
+        drawing = next((each for each in reversed(line.split(b"\r")) if needle in folded(each)), b"")
+        place = folded(drawing).find(needle)
+        return "…".encode() + _COLOUR.sub(b"", drawing)[place - 100 :] if place > _LINE_CHARACTERS // 2 else drawing
+
+    needle, count = words.lower().encode(errors="replace"), 0
     found: deque[str] = deque(maxlen=_TAIL_LINES)
     for each in reversed(ranks(history) if rank is None else [rank]):
         lines_before = 0
         for stretch in takewhile(lambda _: is_wanted(), _stretches(history, each)):
-            plain = (_COLOUR.sub(b"", stretch) if b"\x1b" in stretch else stretch).lower()
+            plain = folded(stretch)
             if here := plain.count(needle):
                 count += here
                 lines = stretch.split(b"\n")
                 places = [place for place, line in enumerate(plain.split(b"\n")) if needle in line]
                 for place in places[-_TAIL_LINES:]:
-                    drawings = lines[place].split(b"\r")
-                    drawing = next((one for one in reversed(drawings) if needle in _COLOUR.sub(b"", one).lower()), b"")
+                    drawing = around_match(lines[place])
                     found.append(f"{lines_before + place + 1}: {_shown(drawing, each if rank is None else 0)}")
             lines_before += stretch.count(b"\n")
     return count, list(found)
@@ -163,12 +173,16 @@ def _console() -> "Console":
     return Console(force_jupyter=False)
 
 
+def _css(style: "Style") -> str:
+    return style.get_html_style(None if style.bgcolor or style.reverse else _theme())
+
+
 @functools.lru_cache(_TAIL_LINES * 4)
 def _coloured(line: str) -> str:
     from rich.text import Text
 
     return "".join(
-        f'<span style="{style.get_html_style(_theme())}">{html.escape(text)}</span>' if style else html.escape(text)
+        f'<span style="{_css(style)}">{html.escape(text)}</span>' if style else html.escape(text)
         for text, style, _ in Text.from_ansi(line).render(_console())
     )
 

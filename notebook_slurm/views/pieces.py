@@ -67,11 +67,13 @@ def header(summary: Summary) -> str:
 def list_row(summary: Summary) -> str:
     age = time.time() - summary.created
     about = f"{summary.where} · {span(age // 60 * 60) + ' ago' if age >= 60 else 'just now'}"
-    detail = (summary.state in ("running", "completed") and summary.progress) or summary.reason or summary.progress
+    detail = " · ".join(filter(None, (summary.progress, summary.reason)))
+    quiet = summary.quiet_seconds and f"nothing logged or printed for {span(summary.quiet_seconds // 60 * 60)}"
     return (
         f'<div class="nbslurm-entry"><div class="nbslurm-row">{_title(summary)}</div>'
         f"{_bar(summary.fraction, summary.state)}"
-        f"<div>{text(detail, 'error' if summary.state == 'failed' else '')}{text(about, 'quiet')}</div></div>"
+        f"<div>{text(detail, 'error' if summary.state == 'failed' else '')}"
+        f"{text(quiet or '', 'error')}{text(about, 'quiet')}</div></div>"
     )
 
 

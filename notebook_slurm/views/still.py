@@ -14,11 +14,7 @@ def attach_line(key: str) -> str:
 
 def lines(summary: Summary, latest: dict[str, float], when: str) -> list[str]:
     metrics = ", ".join(f"{name[:40]} {value:.4g}" for name, value in list(latest.items())[:_METRICS])
-    has_ended = summary.state not in ("pending", "running", "requeuing")
-    parts = [
-        f"{summary.id} was {summary.state} on {when}",
-        *[summary.reason[:200], summary.progress, metrics] * has_ended,
-    ]
+    parts = [f"{summary.id} on {when}: {summary.state}", summary.reason[:200], summary.progress, metrics]
     return [" · ".join(filter(None, parts)), f"From any kernel: {attach_line(summary.id)}"]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from notebook_slurm.cluster import chains
 from notebook_slurm.store import states
 from notebook_slurm.store.history import History
-from notebook_slurm.store.lines import last_write
+from notebook_slurm.store.lines import is_empty, last_write
 from notebook_slurm.store.metrics import Progress
 from notebook_slurm.store.states import JobView, Status
 from notebook_slurm.views import logs
@@ -94,8 +94,10 @@ def _waiting(history: History, job: JobView | None) -> str:
             state, "; resume that, or cancel this" * (state in states.FINAL)
         )
         return f"waiting for {run}, which {'has' if state == 'failed' else 'is'} {state}{way_on}"
-    if history.submission.session and not (job and job.state == "PENDING"):
-        return "waiting its turn in the session"
+    if history.submission.session:
+        has_begun = not is_empty(history.submission.job_of(history.folder)[0].events)
+        if has_begun or job is None or job.state != "PENDING":
+            return "waiting its turn in the session" if has_begun else "waiting for its session to start"
     if job is None or job.state != "PENDING":
         return "its nodes are starting" if job and job.state == "CONFIGURING" else ""
     reason, wait = in_plain_words(job.reason), (job.start or 0) - time.time()
@@ -118,7 +120,7 @@ def _quiet_seconds(history: History, progress: Progress) -> float | None:
     return quiet if quiet >= _QUIET_SECONDS else None
 
 
-def _progress(metrics: Progress, state: str) -> tuple[float | None, str]:
+def _progress(metrics: Progress, state: str, since: float) -> tuple[float | None, str]:
     progress, step = metrics.latest, metrics.step
     epoch, epochs, steps = (progress.get(key) for key in ("epoch", "total_epochs", "total_steps"))
     fraction = step / steps if steps else (epoch - 1) / epochs if epoch and epochs else None
@@ -128,7 +130,7 @@ def _progress(metrics: Progress, state: str) -> tuple[float | None, str]:
         return 1.0 if state == "completed" else fraction, f"{ended} trials ended"
     if progress:
         parts.append(f"step {step:,}" + (f"/{steps:,}" if steps else ""))
-    if state == "running" and (speed := metrics.steps_per_second):
+    if state == "running" and (speed := metrics.steps_per_second(since)):
         parts.append(f"{speed:,.0f} it/s" if speed >= 10 else f"{speed:.2g} it/s")
         if steps:
             parts.append(f"done in {span((steps - step) / speed)}")
@@ -142,7 +144,7 @@ def summarise(
     stale: str | None,
     metrics: Progress,
 ) -> Summary:
-    fraction, progress = _progress(metrics, status.state)
+    fraction, progress = _progress(metrics, status.state, history.attempt.time if history.attempt else 0)
     waiting = _waiting(history, job) if status.state in ("pending", "requeuing") else ""
     if history.spec.kind == "session":
         fraction, waiting = None, _activity(history) if status.state == "running" else waiting

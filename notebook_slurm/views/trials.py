@@ -50,5 +50,6 @@ def table(trials: Trials, is_running: bool) -> Table:
     ]
     caption = ", ".join(f"{count} {name}" for name, count in Counter(map(state, everyone)).items())
     if ranked and trials.metric:
-        caption += f" · best so far: {ranked[0].id}, {trials.metric} {_short(ranked[0].latest(trials.metric))}"
+        score = _short(ranked[0].latest(trials.metric))
+        caption += f" · best{' so far' * is_running}: {ranked[0].id}, {trials.metric} {score}"
     return Table(caption, ["trial", "state", "results", *metrics, *varied[:_CONFIG_COLUMNS], ""], rows)

@@ -51,7 +51,10 @@ class Detail {
       button.classList.toggle("nbslurm-confirm", isAsking);
       button.textContent = isAsking ? "Really cancel?" : label;
     };
-    button.onclick = () => {
+    button.onclick = (event) => {
+      if (event.detail > 1) {
+        return; // the second half of a double click is no answer
+      }
       if (action === "cancel" && button.textContent === label) {
         ask(true);
         setTimeout(() => ask(false), CONFIRM_MS);

@@ -13,6 +13,7 @@ from notebook_slurm.notebook.panel.parts import Wake, row, show_if
 from notebook_slurm.views.summary import Summary
 
 _CONFIRM_SECONDS = 5
+_DOUBLE_CLICK_SECONDS = 0.6
 _IN_ROW = ("checkpoint", "requeue", "pause", "resume", "signal", "stop", "cancel")
 
 
@@ -42,11 +43,18 @@ class Buttons:
         return time.monotonic() < self._confirm_until and self._to_confirm == self._targets["cancel"]
 
     @property
+    def _has_just_asked(self) -> bool:
+        """The second half of a double click is no answer."""
+        return time.monotonic() < self._confirm_until - _CONFIRM_SECONDS + _DOUBLE_CLICK_SECONDS
+
+    @property
     def shows_confirmation(self) -> bool:
         return bool(self._buttons["cancel"].button_style)
 
     def _click(self, action: str) -> None:
         targets = self._targets.get(action, [])
+        if action == "cancel" and self._has_just_asked:
+            return
         if action == "cancel" and not self.is_confirming:
             self._confirm_until, self._to_confirm = time.monotonic() + _CONFIRM_SECONDS, targets
         else:
@@ -64,7 +72,7 @@ class Buttons:
             )
             applies_to = [run for run in why_not if not why_not[run][action]]
             self._targets[action] = [run for run in applies_to if control.label not in errands_of(run).busy]
-            each.disabled = not self._targets[action]
+            each.disabled = not self._targets[action] or (action == "cancel" and self._has_just_asked)
             each.tooltip = control.tip if applies_to else f"Not now: {reasons[0]}"
         self._signal.disabled = self._buttons["signal"].disabled
         can = {action for reasons in why_not.values() for action in ("pause", "resume") if not reasons[action]}

@@ -16,12 +16,12 @@ from notebook_slurm.views.summary import Summary, span
 
 def _older_twins(run: Run) -> list[Run]:
     """Live runs that an earlier execution of the same cell submitted."""
-    cell, execution = run.tracker.history.memos["cell"]
+    cell, began = run.tracker.history.spec.cell or ("", 0)
+    live = ((other, other.tracker.history.spec) for other in finding.runs() if other.tracker.is_live)
     return [
         other
-        for other in finding.runs()
-        if other.tracker.is_live and other.tracker.history.spec.created < run.tracker.history.spec.created
-        if (theirs := other.tracker.history.memos.get("cell")) and theirs[0] == cell and theirs[1] != execution
+        for other, its in live
+        if its.cell and its.cell[0] == cell and its.cell[1] < began and its.kind != "session"
     ]
 
 
@@ -42,7 +42,7 @@ class Notices:
         self._run = run
         self._errands = errands = errands_of(run)
         self._twins = Background[list[Run]]([])
-        if "cell" in run.tracker.history.memos:
+        if run.tracker.history.spec.cell and run.tracker.is_live:
             self._twins.start(lambda: _older_twins(run), on_error=lambda _: [])
         self._twin = _Notice("Cancel the older run", "times", "This one goes on", self._cancel_twins)
         self._memory = _Notice(*CONTROLS["more_memory"], lambda: errands.control("more_memory"))
@@ -76,7 +76,9 @@ class Notices:
 
     def draw(self, summary: Summary) -> None:
         twins = [f"{run.id} ({run.tracker.status.state})" for run in self._live_twins()]
-        self._twin.draw(f"This cell already has a live run: {', '.join(twins)}." * bool(twins))
+        self._twin.draw(
+            f"This cell already has a live run: {', '.join(twins[:3])}{', …' * (len(twins) > 3)}." * bool(twins)
+        )
         self._twin.button.description = "Cancel the older run" + "s" * (len(twins) > 1)
         self._memory.draw("It needs more memory than it was given." * (not refusals(summary)["more_memory"]))
         out = summary.state in states.SUCCEEDED and self._run.tracker.history.memos.get("out")

@@ -5,11 +5,13 @@ import ipywidgets as widgets
 from notebook_slurm.client.errands import errands_of
 from notebook_slurm.client.listing import STATES, Listing
 from notebook_slurm.client.run import Run
+from notebook_slurm.client.sentry import sentry
 from notebook_slurm.client.watcher import watcher
 from notebook_slurm.notebook.panel.buttons import Buttons, button
 from notebook_slurm.notebook.panel.parts import frame, replace_children, row, show_if
 from notebook_slurm.notebook.panel.plots import Plots
 from notebook_slurm.pace import Pace
+from notebook_slurm.store import index, states
 from notebook_slurm.views import curves, pieces
 
 _PAGE = 10
@@ -104,6 +106,10 @@ class Overview:
         for run, listed in self._kept.items():
             box, words = listed.children
             box.value, words.value = run in self._chosen, pieces.list_row(summaries[run])
+        resumable = [
+            run.tracker.folder.requests for run in shown if summaries[run].state in states.FINAL - {"completed"}
+        ]
+        sentry.post(self.refresh, [*index.roots(), *resumable])
         self._buttons.draw({run: summaries[run] for run in chosen})
         self._outcomes.value = "".join(
             pieces.text(f"{run.id}: {errands.message}", "error" if errands.has_failed else "")

@@ -73,6 +73,7 @@ class Plots:
         replace_children(self._chip_row, self._chips, found[:_CHIPS], self._chip)
         for title, chip in self._chips.items():
             chip.value = self._is_shown(title)
+        self._filter.placeholder = f"Find among {len(titles)} metrics"
         show_if(self._filter, len(titles) > _CHIPS)
         show_if(self._chip_row, len(titles) > 1)
         show_if(self._tools, titles)

@@ -6,6 +6,7 @@ import ipywidgets as widgets
 
 from notebook_slurm.client.errands import CONTROLS, errands_of
 from notebook_slurm.client.run import Run
+from notebook_slurm.client.sentry import sentry
 from notebook_slurm.client.sweep import Sweep
 from notebook_slurm.client.watcher import watcher
 from notebook_slurm.notebook.panel.buttons import Buttons, button
@@ -34,6 +35,7 @@ class Panel:
         self._wants_stacks = False
         self._header, self._outcome, self._usage = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._failure, self._attempts, self._stacks = (widgets.HTML().add_class("nbslurm-scroll") for _ in range(3))
+        self._failure.add_class("nbslurm-from-the-end")
         self._checkpoints = Checkpoints(run)
         self._buttons = Buttons(self.wake, self._checkpoints.load_last)
         self._notices = Notices(run, self._show_stacks)
@@ -82,6 +84,8 @@ class Panel:
         is_waiting = self._notices.is_busy
         state = self._run.tracker.status.state
         is_live = state in states.LIVE
+        if not is_live and state != "completed":
+            sentry.post(self.wake, [self._history.folder.requests])
         is_waiting |= self._log.draw(is_live)
         if (seen := (state, self._errands.version)) != self._seen or not self._pace.wait or not is_live:
             self._seen = seen

@@ -3,19 +3,18 @@
 import functools
 import os
 import time
-from contextlib import suppress
 from typing import Any
 
 from IPython import get_ipython
 from IPython.display import display
 
-from notebook_slurm.client import finding
+from notebook_slurm.client import execution, finding
 from notebook_slurm.client.run import Run
-from notebook_slurm.notebook import execution
 from notebook_slurm.views import pieces, still
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _shown_in: dict[Run, int] = {}
+_overviews: dict[str, Any] = {}  # by cell, so that running it again makes no more
 
 
 def _has_widgets() -> bool:
@@ -46,24 +45,15 @@ def _panel_of(run: Run) -> tuple[Any, str]:
     return Panel(run, update_still), display_id
 
 
-def _note_its_cell(run: Run) -> None:
-    history, current = run.tracker.history, execution.current
-    if current and history.spec.created >= current.began and "cell" not in history.memos:
-        with suppress(OSError):
-            run.tracker.folder.add_request("memo", key="cell", value=[current.cell, current.began])
-        run.tracker.refresh()
-
-
 def show(run: Run) -> None:
     """Once in a cell, though the magic shows it and the cell's value may be the run too."""
     if not _has_widgets():
         print(repr(run))
     elif _shown_in.get(run) != (count := get_ipython().execution_count):
         _shown_in[run] = count
-        _note_its_cell(run)
         panel, display_id = _panel_of(run)
         _display_widget(panel.widget)
-        display(_still(run, with_metrics=not run.tracker.is_live), raw=True, display_id=display_id)
+        display(_still(run, with_metrics=run.state != "pending"), raw=True, display_id=display_id)
         panel.wake()
 
 
@@ -74,16 +64,13 @@ def present(run: Run, wait: bool) -> Run:
     return run
 
 
-@functools.cache
-def _overview() -> Any:
+def show_all(words: str) -> None:
     from notebook_slurm.notebook.panel.overview import Overview
 
-    return Overview()
-
-
-def show_all(words: str) -> None:
-    if _has_widgets():
-        _display_widget(_overview().widget)
-        _overview().refresh(words)
-    else:
+    if not _has_widgets():
         print(*map(repr, finding.runs()), sep="\n")
+        return
+    cell = execution.current[0] if execution.current else ""
+    overview = _overviews.get(cell) or _overviews.setdefault(cell, Overview())
+    _display_widget(overview.widget)
+    overview.refresh(words)

@@ -69,7 +69,8 @@ class Reporter:
         self._link.metrics.progress = {"step": self._link.step, "epoch": self._epoch + 1, **self._totals}
 
     def validated(self) -> None:
-        if self._of_epoch and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
+        has_bar = self._trainer.progress_bar_callback is not None
+        if self._of_epoch and not has_bar and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
             self._printed = time.monotonic()
             values = ", ".join(
                 f"{name} {float(value):.4g}" for name, value in self._of_epoch.items() if _is_number(value)

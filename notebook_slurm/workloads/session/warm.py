@@ -87,8 +87,11 @@ def serve(pipe: Connection, session: History, node: Task) -> NoReturn:
     if not users_threads:
         del os.environ["OMP_NUM_THREADS"]
     while True:
-        pipe.send(None)
-        path, number, deadline = pipe.recv()
+        try:
+            pipe.send(None)
+            path, number, deadline = pipe.recv()
+        except (EOFError, OSError):
+            os._exit(0)
         history, pids = History(RunFolder(Path(path))), []
         submission = history.submissions[number]
         per_node = submission.tasks // submission.nodes

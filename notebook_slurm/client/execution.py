@@ -2,27 +2,19 @@
 
 import hashlib
 import time
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from notebook_slurm.store import index
 
-
-@dataclass(frozen=True)
-class Execution:
-    cell: str
-    began: float
-
-
-current: Execution | None = None
+current: tuple[str, float] | None = None
 
 
 def begin(info: Any) -> None:
     """By the cell's id where the front end sends one, and otherwise by its text."""
     global current
     cell = f"{index.notebook()} {info.cell_id or info.raw_cell}"
-    current = Execution(hashlib.sha256(cell.encode(errors="replace")).hexdigest()[:16], time.time())
+    current = (hashlib.sha256(cell.encode(errors="replace")).hexdigest()[:16], time.time())
 
 
 def begin_late(shell: Any) -> None:
