@@ -18,7 +18,8 @@ IN_A_CELL = "%%slurm\nL.Trainer(max_epochs=1, **quiet).fit(model, dm)"
 DASK = """
 from dask_jobqueue import SLURMCluster
 from distributed import Client
-workers = SLURMCluster(cores=1, memory="1400MB", n_workers=1, scheduler_options={"dashboard_address": None, "host": "login"})
+scheduler = {"dashboard_address": None, "host": "login"}
+workers = SLURMCluster(cores=1, memory="1400MB", n_workers=1, scheduler_options=scheduler)
 dask = Client(workers)
 on_dask = lambda: dask.submit(lambda: L.Trainer(max_epochs=1, **quiet).fit(model, dm), pure=False).result()
 on_dask()

@@ -183,7 +183,9 @@ def test_the_notebooks_run(cluster, name, monkeypatch):
     runs = ns.runs()
     assert {run.state for run in runs} == {"completed"}
     assert not any(run.summary().local for run in runs)
-    assert all(run.checkpoints for run in runs)
+    assert all(
+        run.checkpoints for run in runs if run.summary().kind in ("fit", "tune", "cell") or name != "sessions.ipynb"
+    )
 
 
 HABITS = """

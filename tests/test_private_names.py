@@ -9,6 +9,9 @@ import torch
 
 pytestmark = pytest.mark.both_ends
 IN_MODULES = {
+    "atexit": "_run_exitfuncs",
+    "threading": "_shutdown",
+    "lightning.fabric.utilities.registry": "entry_points",
     "cloudpickle.cloudpickle": "_code_reduce _make_skeleton_class _make_skeleton_enum",
     "submitit.slurm.slurm": "_make_sbatch_string SlurmExecutor._get_job_id_from_submission_command",
     "submitit.local.local": "Controller.start_tasks Controller.run LOCAL_REQUEUE_RETURN_CODE",
@@ -32,7 +35,8 @@ IN_MODULES = {
     "lightning.pytorch.trainer.call": "_call_callbacks_state_dict",
     "lightning.pytorch.loggers.csv_logs": "ExperimentWriter._check_log_dir_exists",
     "lightning.pytorch.trainer.connectors.logger_connector.result": (
-        "_Metadata _Sync _ResultMetric _ResultCollection._forked_name _ResultCollection.valid_items"
+        "_Metadata _Sync _ResultMetric _ResultCollection._forked_name _ResultCollection.log"
+        " _ResultCollection.valid_items"
     ),
 }
 ON_A_TRAINER = {

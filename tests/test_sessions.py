@@ -1,6 +1,7 @@
 """Sessions: runs in forks of a warm process, in order, and what becomes of them when the session ends."""
 
 import ctypes
+import gzip
 import json
 import os
 import random
@@ -78,6 +79,13 @@ def test_runs_are_fresh_forks_and_no_fault_ends_the_session(cluster, monkeypatch
     monkeypatch.delenv("GOES"), monkeypatch.setenv("COMES", "2")
     assert ns.submit(look, gpus=1).result() == (False, torch.float32, [None, None, "2", "1", "0", "1"])
     assert not [each for each in cluster.job_processes() if each.cmdline() == ["sleep", "999"]]
+    Path("untidy.py").write_text(
+        "import atexit, gzip, threading, time\nplain, packed = open('plain', 'w'), gzip.open('packed', 'wt')\n"
+        "plain.write('now'), packed.write('packed'), atexit.register(plain.write, ' at exit')\n"
+        "threading.Timer(0.2, plain.write, [' later']).start()"
+    )
+    ns.script("untidy.py", gpus=1).result()
+    assert (Path("plain").read_text(), gzip.decompress(Path("packed").read_bytes())) == ("now later at exit", b"packed")
     Path("draw.py").write_text("import os, torch, numpy; print('drew', torch.rand(1).item(), numpy.random.rand())")
     drawn = ns.script("draw.py").wait().logs().split()
     assert len({word for word in drawn if word.startswith("0.")}) == 8

@@ -39,14 +39,17 @@ def _fields(owner: object, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def warm_up(family: str) -> None:
-    """Does, ahead of the forks, what each one's first Trainer would."""
-    registry = importlib.import_module(
-        f"{family.replace('pytorch_lightning', 'lightning_fabric').replace('.pytorch', '.fabric')}.utilities.registry"
-    )
-    # It reads the metadata of every installed package.
-    vars(registry)["entry_points"] = found = functools.cache(registry.entry_points)
+    """Fills the caches that each fork's first Trainer would. A trial fit would too, but it touches CUDA."""
+    import torch
+
+    fabric = "lightning.fabric" if family.startswith("lightning") else "lightning_fabric"
+    registry = importlib.import_module(f"{fabric}.utilities.registry")
+    vars(registry)["entry_points"] = found = functools.cache(registry.entry_points)  # it reads every package's metadata
     for each in ("lightning.pytorch", "pytorch_lightning"):
         found(group=f"{each}.callbacks_factory")
+    results = importlib.import_module(f"{family}.trainer.connectors.logger_connector.result")._ResultCollection(True)
+    results.log("training_step", "loss", torch.zeros(()), on_step=True, batch_size=1)
+    results.to("cpu")
 
 
 def load_sharded(path: Path) -> dict[str, Any]:

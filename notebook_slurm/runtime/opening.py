@@ -4,8 +4,8 @@ import os
 import signal
 import socket
 import time
-from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from notebook_slurm.cluster import chains
 from notebook_slurm.runtime.journal import Journal
@@ -16,8 +16,7 @@ from notebook_slurm.store.history import Attempt, History
 FRUITLESS_ATTEMPTS = 3
 
 
-@dataclass
-class Ports:
+class Ports(NamedTuple):
     leader: socket.socket
     # Bound but not listening: nobody else is given the port, and torch can still take it.
     torch: socket.socket

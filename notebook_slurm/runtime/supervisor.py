@@ -32,28 +32,30 @@ def main(run_path: str, submission: int, in_session: Task | None = None) -> int:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
 
-    leader_pid = None
     opening.await_turn(history, submission)
+    journal, ports = Journal(history), None
     if task.rank == 0:
-        journal = Journal(history)
-        if (ports := opening.open_attempt(journal, task, submission)) is None:
-            return 0
-        if (leader_pid := os.fork()) == 0:
-            _lead(journal, ports, task)
-        ports.leader.close()
-        ports.torch.close()
-    elif not opening.await_attempt(history, task, submission):
+        ports = opening.open_attempt(journal, task, submission)
+    if not (ports if task.rank == 0 else opening.await_attempt(history, task, submission)):
         return 0
 
     attempt = history.attempts[-1]
     orphans.adopt()
+    # The worker is forked first, since someone waits for it. Its leader's port is listening already.
     wire, workers_wire = (Wire.join(attempt, role, task.rank) for role in ("supervisor", "worker"))
     postmortem, stacks = Postmortem(history.folder), Stacks(history.folder)
     if (worker_pid := os.fork()) == 0:
-        wire.socket.close()
+        for inherited in (wire.socket, *(ports or ())):
+            inherited.close()
         stacks.arm()
         return worker.main(history, task, workers_wire, postmortem)
     workers_wire.socket.close()
+    leader_pid = os.fork() if ports else None
+    if ports and leader_pid == 0:
+        wire.socket.close()
+        _lead(journal, ports, task)
+    for port in ports or ():
+        port.close()
     metering.measure_task(wire, history, task)
     try:
         return Supervisor(wire, worker_pid, leader_pid, postmortem, stacks, log).run()

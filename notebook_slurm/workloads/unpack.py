@@ -43,7 +43,8 @@ def unpack(folder: RunFolder) -> Payload:
         if main.get(kind.__qualname__, kind) is not kind:
             kind.__qualname__, main[alias] = alias, kind
     ForkingPickler.reducer_override = _cells_by_value  # type: ignore[method-assign,assignment]
-    gc.freeze()  # what was imported stays, so later collections need not look at it
+    if not (link.current and link.current.history.submission.session):  # which has done so already
+        gc.freeze()  # what was imported stays, so later collections need not look at it
     gc.enable()
     ambient.apply(loaded.work["ambient"])
     return loaded

@@ -123,9 +123,8 @@ class Head:
                 turns.hand_over(*turn)
             elif history:
                 self._running, self._busy = turn, set(range(history.submission.nodes))
-                self._node.tell(
-                    sorted(self._busy), "start", run=[str(turn[0]), turn[1], self._history.attempts[-1].deadline]
-                )
+                per_node, deadline = history.submission.tasks // len(self._busy), self._history.attempts[-1].deadline
+                self._node.tell(sorted(self._busy), "start", run=[str(turn[0]), turn[1], per_node, deadline])
                 return
 
     def _conclude_run(self, turn: Turn) -> None:

@@ -6,12 +6,15 @@ import importlib
 import os
 import signal
 import sys
+from contextlib import suppress
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
+from notebook_slurm.private import python
 from notebook_slurm.runtime import orphans, supervisor
 from notebook_slurm.runtime.link import SHIELDED
 from notebook_slurm.runtime.task import Task, node_share
@@ -22,6 +25,7 @@ from notebook_slurm.store.history import History, Submission
 # Ray is not among them: it reads a sweep's settings as it is imported.
 _OURS = ["runtime.leader", "cluster.jobs", "workloads.function", "workloads.script", "workloads.cell"]
 _OURS += ["workloads.steps", "workloads.lightning.fit", "workloads.lightning.in_cell"]
+_ON_FIRST_USE = ["lightning.pytorch.plugins.environments", "torch.utils.tensorboard", "rich._emoji_codes"]
 
 
 def _import(libraries: list[str]) -> None:
@@ -31,12 +35,19 @@ def _import(libraries: list[str]) -> None:
             importlib.import_module(name)
         except Exception as error:
             print(f"[nbslurm] {name} could not be imported ahead of the runs: {error}")
+    for name in _ON_FIRST_USE:
+        with suppress(Exception):
+            importlib.import_module(name)
     if sys.modules["torch"].cuda.is_initialized():
         raise RuntimeError(f"importing {', '.join(libraries)} starts CUDA, which forks cannot use; set preload")
     from notebook_slurm.private.lightning import warm_up
 
     for family in set(FAMILIES) & sys.modules.keys():
         warm_up(family)
+    from notebook_slurm.workloads.state.reachable import is_users_module
+
+    for name in list(sys.modules):
+        is_users_module(name)  # it keeps its answers
     gc.freeze()  # or each fork's collections would copy every page
 
 
@@ -62,22 +73,38 @@ def _take_share(submission: Submission, task: Task) -> None:
         os.environ.update({f"SLURM_{name}": str(number) for name, number in numbers.items()})
 
 
-def _become(session: Spec, history: History, number: int, task: Task) -> NoReturn:
-    _take_environment(session, history.spec)
-    _take_share(history.submissions[number], task)
-    importlib.invalidate_caches()
+def _stand_by(session: Spec, orders: Connection) -> NoReturn:
+    """Becomes a task's supervisor when told to."""
     # Unless the kernel's streams replace them, as they do when it has these libraries imported.
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
-    pid = os.getpid()
-    status = supervisor.main(str(history.folder.path), number, task)
+    libraries, pid = set(sys.modules), os.getpid()
+    try:
+        with orders:
+            path, number, task = orders.recv()
+    except EOFError:
+        os._exit(0)
+    history = History(RunFolder(Path(path)))
+    _take_environment(session, history.spec)
+    _take_share(history.submissions[number], task)
+    status = supervisor.main(path, number, task)
     if os.getpid() == pid:
         os._exit(status)
-    raise SystemExit(status)  # the worker, which ends as any Python does, so that its files are flushed
+    python.leave(status, libraries)
 
 
 def serve(pipe: Connection, session: History, node: Task) -> NoReturn:
     """Answers each run with its supervisors' ids, and with None once they and all that they started are gone."""
+
+    def fork() -> tuple[int, Connection]:
+        theirs, ours = Pipe(duplex=False)
+        if (pid := os.fork()) == 0:
+            pipe.close()
+            ours.close()
+            _stand_by(session.spec, theirs)
+        theirs.close()
+        return pid, ours
+
     signal.pthread_sigmask(signal.SIG_BLOCK, {*SHIELDED, signal.SIGINT})
     orphans.adopt()
     # Thread pools are sized on import, and a run can then only take fewer.
@@ -87,20 +114,19 @@ def serve(pipe: Connection, session: History, node: Task) -> NoReturn:
     if not users_threads:
         del os.environ["OMP_NUM_THREADS"]
     while True:
+        spare, pids = fork(), []  # ahead of time, since a fork of so large a process takes a while
         try:
             pipe.send(None)
-            path, number, deadline = pipe.recv()
+            path, number, per_node, deadline = pipe.recv()
         except (EOFError, OSError):
             os._exit(0)
-        history, pids = History(RunFolder(Path(path))), []
-        submission = history.submissions[number]
-        per_node = submission.tasks // submission.nodes
         for local_rank in range(per_node):
+            pid, orders = fork() if local_rank else spare
             rank = node.node_rank * per_node + local_rank
-            task = dataclasses.replace(node, rank=rank, local_rank=local_rank, deadline=deadline)
-            if (pid := os.fork()) == 0:
-                pipe.close()
-                _become(session.spec, history, number, task)
+            with suppress(BrokenPipeError), orders:
+                orders.send(
+                    (path, number, dataclasses.replace(node, rank=rank, local_rank=local_rank, deadline=deadline))
+                )
             pids.append(pid)
         pipe.send(pids)
         for pid in pids:

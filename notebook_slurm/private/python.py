@@ -1,0 +1,32 @@
+"""Python's own way out, less the slow part."""
+
+import atexit
+import ctypes
+import gc
+import io
+import os
+import sys
+import threading
+from collections.abc import Set
+from contextlib import suppress
+from typing import NoReturn
+
+
+def leave(status: int, libraries: Set[str]) -> NoReturn:
+    """Ends a fork as Python would, but without taking the `libraries` apart, which takes a third of a second."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    # Before anything is collected: in a cycle, a file could be closed before its buffer is written.
+    for each in gc.get_objects():
+        if issubclass(type(each), io.IOBase):
+            with suppress(Exception):
+                each.flush()
+    vars(sys.modules["__main__"]).clear()
+    for name in sys.modules.keys() - libraries:
+        del sys.modules[name]
+    gc.collect()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    ctypes.CDLL(None).fflush(None)
+    os._exit(status)
