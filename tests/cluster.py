@@ -184,6 +184,7 @@ class Cluster:
         socket.sethostname("login")
         for folder in (self.local, self.cached, self.small, self.path / "server"):
             folder.mkdir()
+            folder.chmod(0o1777)
         hosts = ["127.0.0.1 localhost", *(f"{address} {name}" for name, address in ADDRESSES.items())]
         (self.path / "hosts").write_text("\n".join(hosts) + "\n")
         sh("mount", "--bind", self.path / "hosts", "/etc/hosts")

@@ -187,8 +187,8 @@ print("kernel of job", os.environ["SLURM_JOB_ID"], "on", socket.gethostname())
 ns.submit(count, nodes=2, profile="debug")
 """
 CHANGE_THE_SPAWNER = """
-import requests
-change = {"port": os.environ["JUPYTERHUB_SERVICE_URL"].split(":")[2].split("/")[0], "batch_cancel_cmd": "true"}
+import requests, urllib.parse
+change = {"port": urllib.parse.urlparse(os.environ["JUPYTERHUB_SERVICE_URL"]).port, "batch_cancel_cmd": "true"}
 headers = {"Authorization": "token " + os.environ["JUPYTERHUB_API_TOKEN"]}
 requests.post(os.environ["JUPYTERHUB_API_URL"] + "/batchspawner", json=change, headers=headers).ok
 """
