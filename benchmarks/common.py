@@ -3,6 +3,7 @@
 import os
 import statistics
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,6 +47,12 @@ def by_hand(function, nodes=1, hold=False, max_pickle_size_gb=1.0, **parameters)
         **parameters,
     )
     return executor.submit(function)
+
+
+def timed(action):
+    began = time.monotonic()
+    action()
+    return time.monotonic() - began
 
 
 def report(what, ours, theirs=None, unit="s", target=""):

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 import notebook_slurm as ns
-from benchmarks.common import on_cluster, report
+from benchmarks.common import on_cluster, report, timed
 from notebook_slurm import job
 from notebook_slurm.store import lines
 from tests.cluster import sh, until
@@ -135,12 +135,6 @@ def large(cluster):
     assert logs.search(run.tracker.history, "The last", None)[0] == 1
     report("searching that log", [time.monotonic() - began])
     shutil.rmtree(run.path)
-
-
-def timed(action):
-    began = time.monotonic()
-    action()
-    return time.monotonic() - began
 
 
 def many(cluster):
