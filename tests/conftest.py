@@ -43,7 +43,7 @@ def workspace(tmp_path, monkeypatch, request):
     from notebook_slurm.client import finding
 
     for run in list(finding._known.values()):
-        if run.tracker.is_live and not run.tracker.is_on_slurm:
+        if run.tracker.is_live and not run.tracker.is_on_slurm and run.name != "shared":
             run.cancel()
     finding._known.clear()
 

@@ -1,8 +1,12 @@
 """`%%slurm`, and forks of a fit."""
 
 import ast
+import math
+import os
+import time
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 
@@ -11,7 +15,7 @@ from notebook_slurm.shipping import reads
 from notebook_slurm.store.displays import Displays
 from tests.cluster import until
 from tests.kernel import MODEL_CELL
-from tests.training import QUIET, Net, assert_same_weights, loaders, resumes, said, seeded
+from tests.training import QUIET, Interrupt, Net, assert_same_weights, loaders, resumes, said, seeded
 
 
 @pytest.mark.parametrize(
@@ -29,6 +33,7 @@ from tests.training import QUIET, Net, assert_same_weights, loaders, resumes, sa
         ("def f(): return g()\ndef g(): return cfg\nf()\ncfg = 1", "cfg"),
         ("def f(a=default): return late", "default late"),
         ("get_ipython().system('ls data $folder {x.y}')", "get_ipython folder x"),
+        ("t.query('a > @limit'), eval('big'), f('text')", "t limit eval big f"),
         ("match v:\n    case K(a) if limit: out", "v K limit out"),
     ],
 )
@@ -116,12 +121,50 @@ def test_each_trainer_of_a_cell_resumes_its_own_checkpoint_exactly(cluster, kern
     assert broken.metrics.equals(whole.metrics)
 
 
+FOLDS = """
+for fold in range(3):
+    if not os.path.exists(f"{name}-{fold}"):
+        L.seed_everything(fold)
+        model = Net()
+        stop = {("stopped", 1): Stopper(), ("broken", 1): Interrupt(("train", 0, 4))}.get((name, fold))
+        L.Trainer(max_epochs=1, callbacks=stop, default_root_dir=name).fit(model, *loaders(size=96 + 8 * fold))
+        torch.save(model.state_dict(), f"{name}-{fold}")
+"""
+
+
+def test_a_cell_that_skips_finished_folds_resumes_the_right_one_and_stop_ends_it(cluster):
+    class Stopper(L.Callback):
+        def on_train_batch_end(self, *_):
+            Path("training").touch()
+            time.sleep(0.5)
+
+    def submit(name):
+        return ns.cell(FOLDS, globals() | {"name": name, "Stopper": Stopper, "Interrupt": Interrupt})
+
+    with ns.session():
+        whole, broken, stopped = submit("whole"), submit("broken"), submit("stopped")
+        until(Path("training").exists)
+        stopped.stop()
+    assert (broken.wait().state, broken.attempt, broken.step) == ("completed", 2, whole.step)
+    for fold in range(3):
+        assert_same_weights(torch.load(f"broken-{fold}"), torch.load(f"whole-{fold}"))
+    assert (stopped.state, Path("stopped-1").exists(), Path("stopped-2").exists()) == ("stopped", True, False)
+    assert len(os.listdir("whole/lightning_logs")) == 3
+
+
 @pytest.mark.slow
 def test_a_fork_takes_what_was_changed_and_continues_the_rest():
     class Tunable(Net):
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), lr=self.rate, weight_decay=self.decay)
-            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+            schedulers, epochs = torch.optim.lr_scheduler, self.trainer.max_epochs
+            if self.hparams.schedule == "cosine":
+                return [optimizer], [schedulers.CosineAnnealingLR(optimizer, epochs)]
+            if self.hparams.schedule == "cycle":
+                return [optimizer], [
+                    {"scheduler": schedulers.OneCycleLR(optimizer, self.rate, 12 * epochs), "interval": "step"}
+                ]
+            return [optimizer], [schedulers.ExponentialLR(optimizer, 0.5)]
 
         def on_train_batch_start(self, *_):
             group = self.optimizers().param_groups[0]
@@ -158,6 +201,12 @@ def test_a_fork_takes_what_was_changed_and_continues_the_rest():
         further = parent.fork(lr=0.8, max_epochs=4)
         assert logged(further, "lr").to_dict() == dict.fromkeys(range(37, 49), 0.1)
         assert set(logged(further.fork(max_epochs=5), "lr")) == {0.05}
+        Path("brake").unlink()
+        annealed = ns.fit(make(schedule="cosine"), *data, trainer=QUIET, max_epochs=2).wait()
+        halfway = (1 + math.cos(math.pi * 2 / 4)) / 2
+        assert logged(annealed.fork(lr=0.02, max_epochs=4), "lr")[25] == pytest.approx(0.02 * halfway)
+        cycled = ns.fit(make(schedule="cycle"), *data, trainer=QUIET, max_epochs=1).wait()
+        assert logged(cycled.fork(lr=0.002, max_epochs=5), "lr").max() == pytest.approx(0.002, rel=0.01)
         wider = parent.fork(make(width=24), start)
         assert wider.result().layers[0].out_features == 24
         assert said(wider, "layers.0.bias, layers.0.weight")

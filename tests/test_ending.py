@@ -15,7 +15,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import notebook_slurm as ns
-from tests.cluster import sh, until
+from tests.cluster import as_admin, sh, until
 from tests.training import Brake, Net, Noisy, loaders, submit_fit
 
 
@@ -132,10 +132,10 @@ def test_a_reused_job_id_is_not_mistaken_for_the_run(any_cluster):
 
 def test_a_suspended_job_is_still_running(cluster):
     run = started(ns.submit(waiter()))
-    sh("scontrol", "suspend", run.job_id)
+    as_admin(sh)("scontrol", "suspend", run.job_id)
     until(lambda: shown(run)["reason"] == "suspended by Slurm")
     assert run.state == "running"
-    sh("scontrol", "resume", run.job_id)
+    as_admin(sh)("scontrol", "resume", run.job_id)
     Path("go").touch()
     assert run.result() == 42
 
@@ -260,7 +260,7 @@ def test_a_wait_can_time_out_and_leaves_the_job_alone():
 
 def test_nothing_is_unpickled_from_someone_elses_folder(cluster):
     run = ns.submit(abs, -1).wait()
-    os.chown(run.path, 12345, 12345)
+    as_admin(os.chown)(run.path, 12345, 12345)
     with pytest.raises(ns.UsageError, match="belongs to another user"):
         ns.attach(run.path).result()
 

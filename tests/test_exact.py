@@ -1,6 +1,7 @@
 """An interrupted run ends with the very weights that plain `trainer.fit` gives."""
 
 import csv
+import os
 import random
 import struct
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import notebook_slurm as ns
+from tests.cluster import obstacle
 from tests.training import (
     Interrupt,
     Manual,
@@ -118,6 +120,38 @@ BOTH_ENDS = (
 )
 
 
+@pytest.fixture(scope="module")
+def session(tmp_path_factory, request):
+    if not obstacle():  # first, or the thread that watches the session would stay outside the cluster's network
+        request.getfixturevalue("hosts")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("session")))
+        patch.chdir(folder)
+        shared = ns.session(local=True, name="shared", preload="torchdata.stateful_dataloader")
+    with shared:
+        yield shared
+
+
+@pytest.fixture
+def interrupted(session):
+    """Pauses and resumes in a session, where each attempt is a new process that need not import Lightning."""
+
+    def fit(build, *places, rank=0, **options):
+        del os.environ["PYTEST_CURRENT_TEST"]  # it looks like a secret that the session lacks
+        session.use()
+        run = submit_fit(build, Interrupt(*places, rank=rank, pauses=True), **options)
+        while run.wait().state == "paused":
+            run.resume()
+        assert run.job_id == session.job_id
+        return run
+
+    return fit
+
+
+def requeued(build, *places, rank=0, **options):
+    return submit_fit(build, Interrupt(*places, rank=rank), **options)
+
+
 def check_resumes(run, count):
     assert [line.rpartition(" at step")[0] for line in resumes(run)] == ["resumed exactly"] * count
 
@@ -125,24 +159,23 @@ def check_resumes(run, count):
 @pytest.mark.parametrize(
     "case", [pytest.param(name, marks=[pytest.mark.both_ends] * (name in BOTH_ENDS)) for name in CASES]
 )
-def test_one_process(case):
+def test_one_process(case, interrupted):
     build, places = CASES[case]
-    run = submit_fit(build, Interrupt(*places))
+    run = (requeued if case == "plain" else interrupted)(build, *places)
     expected = plain_fit(build)
     assert_same_weights(run.result(), expected)
     check_resumes(run, len(places))
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.both_ends), 4])
-def test_ddp(ranks):
+def test_ddp(ranks, interrupted):
     def build():
         data = loaders(size=64 * ranks, num_workers=int(ranks == 2))
         return Net(width=700), data, {"max_epochs": 3, "accumulate_grad_batches": 1 + (ranks == 4)}
 
     places = [("train", 1, 2), ("validation", 1, 0)][: 1 + (ranks == 2)]
-    expected = plain_ddp_fit(build, ntasks=ranks).result()
-    run = submit_fit(build, Interrupt(*places, rank=ranks - 1), ntasks=ranks)
-    assert_same_weights(run.result(), expected)
+    run = interrupted(build, *places, rank=ranks - 1, ntasks=ranks)
+    assert_same_weights(run.result(), plain_ddp_fit(build, ntasks=ranks).result())
     check_resumes(run, len(places))
 
 
@@ -218,16 +251,16 @@ def test_early_stopping_best_models_and_loggers_keep_one_history(tracked_cluster
         assert list(ours[name].dropna()) == [float(row[name]) for row in rows("plain") if name in row]
 
 
-def test_weight_averaging_is_not_saved_while_it_has_swapped_the_weights():
+def test_weight_averaging_is_not_saved_while_it_has_swapped_the_weights(interrupted):
     def build():
         return Net(), loaders(), EPOCHS | {"callbacks": [callbacks.WeightAveraging(use_buffers=False)]}
 
-    run = submit_fit(build, Interrupt(("validation", 1, 1), ("train", 2, 3)))
+    run = interrupted(build, ("validation", 1, 1), ("train", 2, 3))
     expected = plain_fit(build)
     assert_same_weights(run.result(), expected)
 
 
-def test_data_that_differs_on_resume_is_named():
+def test_data_that_differs_on_resume_is_named(interrupted):
     class Unrepeatable(Noisy):
         def __getitem__(self, index):
             return self.x[index] + random.SystemRandom().random(), self.y[index]
@@ -235,20 +268,20 @@ def test_data_that_differs_on_resume_is_named():
     def build():
         return Net(), [DataLoader(Unrepeatable(), batch_size=8)], {"max_epochs": 1}
 
-    run = submit_fit(build, Interrupt(("train", 0, 4))).wait()
+    run = interrupted(build, ("train", 0, 4))
     assert resumes(run) == ["resumed at step 5, not exactly: the next batch is not the one that would have come"]
 
 
-def test_state_that_cannot_be_saved_is_named():
+def test_state_that_cannot_be_saved_is_named(interrupted):
     class Holds(Net):
         def on_train_batch_end(self, *_):
             self.lookahead = iter(range(3))
 
-    run = submit_fit(lambda: (Holds(), loaders(), {"max_epochs": 1}), Interrupt(("train", 0, 4))).wait()
+    run = interrupted(lambda: (Holds(), loaders(), {"max_epochs": 1}), ("train", 0, 4))
     assert said(run, "not exactly: Holds.lookahead changed in training and cannot be saved")
 
 
-def test_a_sharded_strategy_saves_and_resumes_through_its_own_checkpoints():
+def test_a_sharded_strategy_saves_and_resumes_through_its_own_checkpoints(interrupted):
     from lightning.pytorch.strategies import ModelParallelStrategy
 
     class Sharded(L.LightningModule):
@@ -270,8 +303,8 @@ def test_a_sharded_strategy_saves_and_resumes_through_its_own_checkpoints():
         strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
         return Sharded(), loaders()[:1], {"max_epochs": 2, "strategy": strategy}
 
+    run = interrupted(build, ("train", 1, 2), ntasks=2)
     expected = submit_fit(build, ntasks=2).result().state_dict()
-    run = submit_fit(build, Interrupt(("train", 1, 2)), ntasks=2)
     assert_same_weights(run.result(), expected)
     assert all(path.is_dir() for path in run.checkpoints)
     check_resumes(run, 1)
@@ -287,3 +320,11 @@ def test_cuda_random_state_and_loading_on_the_cpu():
     assert_same_weights(run.result(), expected)
     check_resumes(run, len(PLACES))
     assert ns.submit(lambda: torch.ones(3, device="cuda")).result().device.type == "cpu"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_works_in_each_fork_of_a_session(interrupted):
+    def build():
+        return Net(), loaders(), EPOCHS | {"accelerator": "gpu", "devices": 1}
+
+    assert_same_weights(interrupted(build, *PLACES).result(), plain_fit(build))

@@ -60,7 +60,7 @@ def test_preemption_and_a_requeue_from_outside_with_loader_workers(tracked_clust
     run = training(submit_fit(with_workers, brake, partition="scavenger"))
     tracked_cluster.preempt()
     until(lambda: run.state == "requeuing")
-    assert said(run, "preempted at step")
+    until(lambda: said(run, "preempted at step"))
     # This hold is not ours to lift.
     until(lambda: "held until its start time" in run.summary().reason)
     tracked_cluster.lift_hold(run.job_id)

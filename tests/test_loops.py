@@ -92,7 +92,7 @@ def test_a_search_on_two_ranks_skips_to_its_next_configuration_on_usr1(tracked_c
     run = ns.script("search.py", 1, 2, 4, nodes=2)
 
     def trying(rate):
-        until(lambda: run.summary().metrics.get("rate") == rate)
+        until(lambda: run.latest().get("rate") == rate)
 
     trying(1)
     assert run.signal("usr1") == "USR1 sent to its handler on rank 0, 1"

@@ -100,6 +100,7 @@ def test_runs_are_fresh_forks_and_no_fault_ends_the_session(cluster, monkeypatch
     ):
         with pytest.raises(ns.RunFailed, match=cause):
             ns.submit(fault).result()
+    assert ns.submit(os.killpg, 0, 15).wait().state in ("paused", "completed")
     hung = ns.submit(lambda: (print("begun"), sum(range(10**15))))
     until(lambda: "begun" in hung.logs())
     hung.cancel()
@@ -195,14 +196,14 @@ def test_stopping_a_session_that_is_still_queued_loses_no_run(cluster):
 def test_a_session_outlives_its_kernel_and_frees_itself(cluster, kernel):
     Path("helper.py").write_text("VALUE = 1")
     kernel.run("%load_ext notebook_slurm\nimport notebook_slurm as ns, helper")
-    assert len(kernel.run("%slurm_session start --idle-timeout 25s --time 1h").widgets) == 1
+    assert len(kernel.run("%slurm_session start --idle-timeout 20s --time 1h").widgets) == 1
     kernel.run(MODEL_CELL)
     kernel.run("run = %slurm_fit model dm --max-epochs 1 --wait")
     kernel.run("class Twice(nn.Module):\n    def forward(self, x): return helper.VALUE * 3")
     assert kernel.value("ns.submit(Twice(), 0).result()") == 3
     Path("helper.py").write_text("VALUE = 20")
     assert kernel.value("ns.submit(Twice(), 0).result()") == 60
-    assert "idle, ends in" in kernel.value("repr(ns.attach('session'))")
+    until(lambda: "idle, frees its nodes if unused for" in kernel.value("repr(ns.attach('session'))"))
 
     kernel.kill_and_restart()
     kernel.run("%load_ext notebook_slurm")

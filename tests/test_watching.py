@@ -26,13 +26,16 @@ def test_use_is_measured_against_the_request_and_hours_add_up_over_attempts(clus
     def work():
         held = b"x" * 200_000_000
         with multiprocessing.get_context("fork").Pool(2):
+            print("forked")
             while held:
-                continue
+                sum(range(500_000)), time.sleep(0.02)
 
     run = ns.submit(work, nodes=2, gpus=4, cpus_per_task=2, mem="1G")
     folder = run.tracker.folder
-    used = until(lambda: (used := usage.latest(folder)) and used.memory_used > 400e6 and used)
-    assert used.memory_used < 650e6  # what the forks share counts once
+    until(lambda: run.logs().count("forked") == 2)
+    forked = time.time()
+    used = until(lambda: (used := usage.latest(folder)) and used.time > forked + 5.5 and used)
+    assert 400e6 < used.memory_used < 1200e6  # the least that it would be if each fork's share counted
     assert used.cpus_busy > 0.1
     shown = re.sub("<[^>]*>", "", pieces.usage(used, is_running=True))
     assert re.search(r"CPU +[\d.]+ of 4Memory +\d+ MB of 2 GBGPU +60% of 4, 4 GB of 32 GB.*GPU-hours", shown)

@@ -127,13 +127,13 @@ def loaders(kind=DataLoader, size=96, **arguments):
 
 
 class Interrupt(L.Callback):
-    """Signals one rank at each of these places, once, and waits until the ranks have agreed to save.
+    """Signals one rank, or pauses the run, at each of these places, once, and waits until the ranks agree to save.
 
     A place is ("train" or "validation", epoch, batch).
     """
 
-    def __init__(self, *places, rank=0, number=signal.SIGUSR2):
-        self.places, self.rank, self.number = places, rank, number
+    def __init__(self, *places, rank=0, number=signal.SIGUSR2, pauses=False):
+        self.places, self.rank, self.number, self.pauses = places, rank, number, pauses
 
     def _at(self, trainer, *place):
         from notebook_slurm.runtime import link
@@ -142,7 +142,11 @@ class Interrupt(L.Callback):
             marker = link.current.folder.path / "-".join(map(str, place))
             if not marker.exists():
                 marker.touch()
-                os.kill(os.getpid(), self.number)
+                if self.pauses:
+                    attempt = link.current.attempt.number
+                    link.current.folder.add_request("request", id=marker.name, attempt=attempt, action="pause")
+                else:
+                    os.kill(os.getpid(), self.number)
                 while not link.current._gates._orders:
                     time.sleep(0.005)
 

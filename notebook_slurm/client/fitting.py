@@ -147,7 +147,8 @@ def submit_fit(model: Any, data: tuple[Any, ...], trainer: Any, call: Options, f
     name = type(model).__name__
     parts = {name: model, **loaders, "trainer": arguments}
     if fork:
-        work |= {"trainer_class": fork.trainer_class, "fork": {"lr": fork.lr, "definitions": fork.definitions}}
+        about = {"lr": fork.lr, "parents_lr": fork.parents_lr, "definitions": fork.definitions}
+        work |= {"trainer_class": fork.trainer_class, "fork": about}
     run = submitting.ship("fit", name.lower(), work, parts, resolved, fork)
     if not has_stopping_rule(arguments | resolved) and not arguments.get("fast_dev_run"):
         print(NO_STOPPING_RULE)

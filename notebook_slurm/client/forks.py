@@ -22,6 +22,7 @@ class Fork:
     checkpoint: Path
     parent: tuple[str, int]
     lr: float | None
+    parents_lr: float | None  # if that was itself a fork, which was given one
     options: Options
     trainer_class: type
     definitions: list[Definition]  # the parent's, which its checkpoint may name
@@ -69,6 +70,7 @@ def fork(parent: Run, model: Any, checkpoint: str | Path, lr: float | None, opti
         path,
         (str(parent.path), _step_of(parent, path)),
         lr and float(lr),
+        work.get("fork", {}).get("lr") or work.get("fork", {}).get("parents_lr"),
         inherited,
         work["trainer_class"],
         unpacked.definitions,

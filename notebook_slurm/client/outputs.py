@@ -21,6 +21,7 @@ class Outputs:
         self._folder = history.folder
         self._lock = threading.RLock()
         self.originals: list[Definition] | None = None
+        self.were_assigned = False
         self.model: Any = None
         self.namespace: dict[str, Any] | None = None  # where a cell's `out` variables go
         self.weights_as_submitted: str | None = None
@@ -92,6 +93,7 @@ class Outputs:
 
     def _take_from_cell(self, kept: dict[str, Any]) -> Any:
         (vars(sys.modules["__main__"]) if self.namespace is None else self.namespace).update(kept["out"])
+        self.were_assigned = True
         if lost := [f"{name} did not come back: {why}." for name, why in kept["lost"].items()]:
             raise RunFailed(" ".join([*lost, *[f"{', '.join(kept['out'])} did."] * bool(kept["out"])]))
         return kept["value"]

@@ -114,7 +114,7 @@ def _too_large(session: History, kind: str, options: Options) -> str | None:
         (needs.gpus_per_node, has.gpus_per_node, "GPU"),
         (needed_cpus, cpus or needed_cpus, "CPU"),
     ):
-        if needed > there:
+        if needed > there and not (noun == "GPU" and ours["local"] and not has.gpus):  # it sees all of this machine's
             return f"it needs {counted(needed, noun)}{' on a node' * (noun != 'node')}, and the session has {there}"
     if needs.gpus and needs.gpu_type not in ("", has.gpu_type):
         return f"it needs GPUs of type {needs.gpu_type}"

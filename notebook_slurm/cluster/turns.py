@@ -1,15 +1,18 @@
 """A session's queue, which is its journal of requests. Whoever adds to it or closes it holds the session's lock."""
 
 import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.cluster import jobs
+from notebook_slurm.cluster import jobs, slurm
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import NotebookSlurmError, UsageError
 from notebook_slurm.store import states
 from notebook_slurm.store.folder import RunFolder, Spec
 from notebook_slurm.store.history import History
+
+NOTICE_SECONDS = 3
 
 
 def ring(session: History) -> None:
@@ -38,6 +41,20 @@ def close(session: History, reason: str, unless_more_turns_than: float = float("
         if "closed" not in session.memos and len(session.turns) <= unless_more_turns_than:
             session.folder.add_request("memo", key="closed", value=reason)
             session.refresh()
+
+
+def why_ending(session: History, patience: float) -> str | None:
+    """Slurm's signal may come a moment before its notice in the job's log."""
+    give_up = time.monotonic() + patience
+    while True:
+        session.refresh()
+        cause = slurm.cause_in_log(session.submission.job_log(session.folder).read_text(errors="replace"))
+        cause = (
+            "cancelled" if session.verdict else cause or ("its session ended" if "closed" in session.memos else None)
+        )
+        if cause or time.monotonic() >= give_up:
+            return cause
+        time.sleep(0.05)
 
 
 def still_waiting(path: Path, number: int) -> History | None:

@@ -48,4 +48,5 @@ def run(line: Line, cell: str, shell: InteractiveShell) -> Any:
     if handle:
         shell.user_ns[handle] = submitted
     panel.show(submitted)
+    submitted.outputs.were_assigned = wait  # or about to be, so the panel need not offer it
     return submitted.result() if wait else None

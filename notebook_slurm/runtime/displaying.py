@@ -79,6 +79,11 @@ def _take_over_pyplot(pyplot: Any) -> None:
     pyplot.show, pyplot.Figure.show = show_figures, _show_figure
 
 
+def _take_over_tqdm(notebook: Any) -> None:
+    notebook.tqdm = notebook.tqdm_notebook = sys.modules["tqdm.std"].tqdm
+    notebook.trange = notebook.tnrange = sys.modules["tqdm.std"].trange
+
+
 def capture(folder: RunFolder) -> None:
     global _folder
     _folder = folder
@@ -86,3 +91,4 @@ def capture(folder: RunFolder) -> None:
     for name in ("IPython.core.display_functions", "IPython.display"):
         after_import(name, _take_over_ipython)
     after_import("matplotlib.pyplot", _take_over_pyplot)
+    after_import("tqdm.notebook", _take_over_tqdm)

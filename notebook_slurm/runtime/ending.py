@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from notebook_slurm.cluster import chains, local, slurm
+from notebook_slurm.cluster import chains, local, slurm, turns
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import NotebookSlurmError, SlurmError
 from notebook_slurm.runtime.journal import Journal
@@ -20,12 +20,13 @@ class Ending:
     options: Options | None = None  # for the next job, if they change
 
 
-def cause_in_session(history: History) -> str:
-    """Why a run in a session was told to end."""
-    log = history.submission.job_log(history.folder).read_text(errors="replace")
-    if history.verdict or History(history.submission.job_of(history.folder)[0]).verdict:
-        return "cancelled"
-    return slurm.cause_in_log(log) or "its session ended"
+def cause_in_session(history: History, patience: float = 0) -> str | None:
+    """Why a run in a session was told to end; None if it was not for the session's sake or the user's."""
+    return (
+        "cancelled"
+        if history.verdict
+        else turns.why_ending(History(history.submission.job_of(history.folder)[0]), patience)
+    )
 
 
 def _within_max_requeues(journal: Journal) -> bool:
@@ -71,8 +72,11 @@ def conclude(journal: Journal, ending: Ending) -> int:
     history = journal.history
     submission = history.submission
     checkpoints.delete_unfinished(history.folder)
-    if submission.session and ending.outcome == "terminated" and cause_in_session(history) != "cancelled":
-        ending.outcome = "requeuing"
+    if submission.session and ending.outcome == "terminated":
+        if (cause := cause_in_session(history, turns.NOTICE_SECONDS)) is None:
+            ending.outcome, ending.reason = "paused", "SIGTERM, and it was not requeued; resume it to go on"
+        elif cause != "cancelled":
+            ending.outcome = "requeuing"
     if ending.outcome == "requeuing" and history.verdict:
         ending.outcome = "terminated"
     if ending.outcome == "requeuing" and ending.cause == "time limit" and not _within_max_requeues(journal):

@@ -15,7 +15,7 @@ from notebook_slurm.runtime.task import Task, scratch_folder
 from notebook_slurm.runtime.wire import Message, Wire
 from notebook_slurm.store import checkpoints
 from notebook_slurm.store.folder import part_of, publish
-from notebook_slurm.store.history import Checkpoint, History
+from notebook_slurm.store.history import History
 from notebook_slurm.store.metrics import MetricsWriter
 
 # Carries a user's signal to the main thread, where we see its handler return.
@@ -28,6 +28,10 @@ current: "Link | None" = None  # None outside a job, and in processes that the w
 
 class Interrupted(BaseException):
     """The work has saved and must not go on."""
+
+
+class Stopped(BaseException):
+    """A cell was asked to stop, and has come to its next fit."""
 
 
 class Link:
@@ -50,7 +54,6 @@ class Link:
         self.stopped = False
         self.step = 0  # what `job.log` logs at
         self.counts_steps = False  # until a loop does, each `job.log` is a step
-        self.loop = -1  # counts the `job.steps` loops and a cell's fits
         self.send = wire.send
         self._wire = wire
         self._supervisor = os.getppid()
@@ -128,14 +131,6 @@ class Link:
         if self.attempt.number > 1 and "save_signal" not in self.options:
             writer.rewind(self.attempt.resumes_step)
         return writer
-
-    def next_loop(self) -> Checkpoint | None:
-        """What the loop that now begins is to resume: where it was interrupted, or its end if it had ended."""
-        self.loop += 1
-        if self.resumes is None or self.resumes.loop <= self.loop:
-            return self.resumes if self.resumes and self.resumes.loop == self.loop else None
-        of_loop = [each for each in self.history.checkpoints.values() if each.loop == self.loop]
-        return next((each for each in reversed(of_loop) if each.cause == END_OF_LOOP), None)
 
     def announce_loop(self) -> None:
         """From here on the work passes points where it can be saved."""

@@ -21,17 +21,15 @@ def kill_all(but: int | None = None) -> None:
 
     ours = (None, psutil.Process().environ().get(local.MARK))
     for _ in range(100):
-        alive = False
-        for child in psutil.Process().children():
-            # Its own children become ours when it dies, and go in the next pass.
+        descendants, spared, alive = psutil.Process().children(recursive=True), {but}, False
+        for process in descendants:  # parents come before their children
             with suppress(psutil.Error):
-                if (
-                    child.pid != but
-                    and child.status() != psutil.STATUS_ZOMBIE
-                    and child.environ().get(local.MARK) in ours
-                ):
-                    alive = True
-                    child.kill()
+                if process.pid == but or process.ppid() in spared or process.environ().get(local.MARK) not in ours:
+                    spared.add(process.pid)
+            with suppress(psutil.Error):
+                if process.pid not in spared and process.status() != psutil.STATUS_ZOMBIE:
+                    alive = True  # what it starts before it dies goes in the next pass
+                    process.kill()
         if not alive:
             return
         time.sleep(0.01)

@@ -37,6 +37,7 @@ class Failure(Exception):
 
 def _stand_apart(task: Task) -> None:
     """In a session, the libraries were imported before this run's environment was set."""
+    os.setpgid(0, 0)  # so that a `kill 0` in the work does not reach the session
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, the run goes and the session stays
     threads = os.environ.get("OMP_NUM_THREADS", "")

@@ -7,7 +7,9 @@ import types
 from collections.abc import Iterable, Iterator
 
 _STORES = ("STORE_NAME", "STORE_GLOBAL")
-_INTERPOLATED = re.compile(r"\$\w+|\{[^{}]*\}")
+_TAKES_CODE = re.compile(r"get_ipython\(\)\.\w*magic|eval|exec|(globals|locals|vars)\(\)\.get")
+_TAKES_NAMES = re.compile(rf"{_TAKES_CODE.pattern}|get_ipython\(\)\.\w+|.*\.(query|eval)", re.DOTALL)
+_INTERPOLATED = re.compile(r"[$@]\w+|\{[^{}]*\}")
 
 
 def _compiled(node: ast.stmt | ast.expr) -> types.CodeType:
@@ -30,12 +32,12 @@ def _loads(code: types.CodeType, into_functions: bool = True) -> Iterator[str]:
             yield from _loads(constant)
 
 
-def _in_magics(node: ast.AST) -> Iterator[str]:
-    """`%time f(x)` and `!ls $folder` hold their names in strings."""
+def _in_strings(node: ast.AST) -> Iterator[str]:
+    """`%time f(x)`, `!ls $folder`, `eval("x")` and `table.query("a > @limit")` hold their names in strings."""
     for call in ast.walk(node):
-        if isinstance(call, ast.Call) and (callee := ast.unparse(call.func)).startswith("get_ipython()."):
+        if isinstance(call, ast.Call) and _TAKES_NAMES.fullmatch(callee := ast.unparse(call.func)):
             text = " ".join(str(each.value) for each in call.args if isinstance(each, ast.Constant))
-            code = text if "magic" in callee else " ".join(_INTERPOLATED.findall(text))
+            code = text if _TAKES_CODE.fullmatch(callee) else " ".join(_INTERPOLATED.findall(text))
             yield from re.findall(r"(?<![.\w])[^\W\d]\w*", code)
 
 
@@ -65,7 +67,7 @@ class _Reader:
             self.read((name for body in bodies for name in _loads(body, into_functions=False)), assigned)
             self._later[node.name] = set(_loads(code))
         else:
-            self.read([*_loads(code), *_in_magics(node)], assigned)
+            self.read([*_loads(code), *_in_strings(node)], assigned)
         return assigned | {each.argval for each in dis.get_instructions(code) if each.opname in _STORES}
 
     def _bind(self, target: ast.expr | None, assigned: set[str]) -> set[str]:

@@ -89,7 +89,9 @@ def watch_trainers() -> None:
 def arguments_of(trainer: Any) -> dict[str, Any]:
     as_dict = "pass its arguments as a dict, such as dict(max_epochs=10)"
     if (built := _built.get(trainer)) is None:
-        raise UsageError(f"This Trainer was built before notebook_slurm was loaded. Run its cell again, or {as_dict}.")
+        raise UsageError(
+            f"This Trainer was built before notebook_slurm was loaded, or in a job. Run its cell again, or {as_dict}."
+        )
     if inspect.unwrap(type(trainer).__init__).__module__ not in _TRAINER_MODULES:
         raise UsageError(f"{type(trainer).__name__} has its own __init__, so the job cannot rebuild it; {as_dict}.")
     arguments = dict(built.arguments)

@@ -83,7 +83,7 @@ def _activity(history: History) -> str:
     if activity and activity["attempt"] == attempt.number:
         parts = [f"running {activity['running']}" if activity["running"] else "idle"]
         parts += [f"{activity['waiting']} waiting"] * bool(activity["waiting"])
-        parts += [f"ends in {until(activity['frees_at'])} unless used"] if activity["frees_at"] else []
+        parts += [f"frees its nodes if unused for {until(activity['frees_at'])} more"] if activity["frees_at"] else []
     return ", ".join([*parts, f"{until(attempt.deadline)} left"] if attempt.deadline else parts)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from notebook_slurm.runtime import displaying
-from notebook_slurm.runtime.link import Link
+from notebook_slurm.runtime.link import Link, Stopped
 from notebook_slurm.shipping.payload import Payload
 from notebook_slurm.workloads import function
 from notebook_slurm.workloads.lightning import takeover
@@ -57,8 +57,13 @@ def run(link: Link) -> None:
         _start_shell()
     main.update(work["variables"])
     main.update({name: kind(**arguments) for name, (kind, arguments) in work["trainers"].items()})
-    exec(work["body"], main)
-    value = eval(work["last"], main) if work["last"] else None
+    try:
+        exec(work["body"], main)
+        value = eval(work["last"], main) if work["last"] else None
+    except Stopped:
+        value = None
+        if link.rank == 0:
+            link.note("the cell ends at its next fit, with its variables as they are then")
     if link.rank == 0:
         if value is not None and work["shows_value"]:
             displaying.display(value)

@@ -96,8 +96,16 @@ class Loops:
 
     def __init__(self, link: Link) -> None:
         self._link = link
+        self._index = -1
         self._saves = 0
         self._left_early: tuple[Path, dict[str, Any]] | None = None
+
+    def _to_resume(self) -> Checkpoint | None:
+        newest = self._link.resumes
+        if newest is None or newest.loop <= self._index:
+            return newest if newest and newest.loop == self._index else None
+        ends = [each for each in self._link.history.checkpoints.values() if each.loop == self._index]
+        return next((each for each in reversed(ends) if each.cause == END_OF_LOOP), None)
 
     def _resume(self, checkpoint: Checkpoint, objects: _Objects) -> int:
         link = self._link
@@ -121,23 +129,24 @@ class Loops:
         return objects.capture() | {"next": next_step, "conditions": conditions}
 
     def _about(self, is_end: bool) -> dict[str, Any]:
-        return {"step": self._link.step, "loop": self._link.loop, "keep": is_end}
+        return {"step": self._link.step, "loop": self._index, "keep": is_end}
 
     def _save(self, order: Order, objects: _Objects, next_step: int, is_end: bool = False) -> str:
         write = functools.partial(verify.write, self._state(objects, next_step))
         return self._link.save(order, self._file(), write, **self._about(is_end))
 
     def _end_order(self) -> Order:
-        return {"waits": False, "cause": END_OF_LOOP, "loop": self._link.loop}
+        return {"waits": False, "cause": END_OF_LOOP, "loop": self._index}
 
     def run(self, count: int, named: Mapping[str, Any]) -> Iterator[int]:
         link, objects = self._link, _Objects(named)
         if self._left_early:
             (written, about), self._left_early = self._left_early, None
             link.save(self._end_order(), written.with_name(written.name[1:-5]), written.replace, **about)
+        self._index += 1
         link.counts_steps = True
         first = 0
-        if checkpoint := link.next_loop():
+        if checkpoint := self._to_resume():
             first = self._resume(checkpoint, objects)
         if link.stopped or (checkpoint and checkpoint.cause == END_OF_LOOP):
             return

@@ -82,6 +82,6 @@ class Notices:
         self._twin.button.description = "Cancel the older run" + "s" * (len(twins) > 1)
         self._memory.draw("It needs more memory than it was given." * (not refusals(summary)["more_memory"]))
         out = summary.state in states.SUCCEEDED and self._run.tracker.history.memos.get("out")
-        self._results.draw(f"It has kept {', '.join(out)}." if out else "")
+        self._results.draw(f"It has kept {', '.join(out)}." if out and not self._run.outputs.were_assigned else "")
         quiet = summary.quiet_seconds
         self._quiet.draw(f"It has logged and printed nothing for {span(quiet // 60 * 60)}." if quiet else "")

@@ -19,7 +19,11 @@ def for_job(link: Link, given: dict[str, Any], lightning: Any) -> dict[str, Any]
     if isinstance(strategy := arguments.get("strategy"), str):  # the processes exist already
         for launcher in ("ddp_notebook", "ddp_fork", "ddp_spawn"):
             arguments["strategy"] = strategy = strategy.replace(launcher, "ddp")
-    environment = importlib.import_module(f"{lightning.__name__}.plugins.environments").ClusterEnvironment
+    environments = importlib.import_module(f"{lightning.__name__}.plugins.environments")
+    if submission.session or link.history.spec.kind == "cell":
+        # The default logger names its folder after the job, which here has more than one fit.
+        environments.SLURMEnvironment.job_id = staticmethod(lambda: None)
+    environment = environments.ClusterEnvironment
     arguments["plugins"] = [each for each in recipe.as_list(given.get("plugins")) if not isinstance(each, environment)]
     callbacks = recipe.as_list(given.get("callbacks"))
     # The panel shows the progress; a bar would only fill the log.

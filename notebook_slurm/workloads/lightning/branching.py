@@ -5,6 +5,7 @@ changed them; all else continues from the saved state.
 """
 
 import importlib
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from notebook_slurm.private.lightning import Internals
 KEY = "notebook_slurm_beginnings"
 Group = dict[str, Any]
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+_RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr")
 
 
 def _plain(value: Any) -> Any:
@@ -55,11 +57,14 @@ def _base_rate(group: Group) -> Any:
     return group.get("initial_lr", group["lr"])
 
 
+def _peak_rate(group: Group) -> Any:
+    """What the user would call the learning rate."""
+    return group.get("max_lr", _base_rate(group))
+
+
 def _merged_group(saved: Group, began: Group, fresh: Group) -> Group:
     group: Group = _merged(saved, began, fresh) | {"params": fresh["params"]}
-    if "initial_lr" in fresh and saved.get("initial_lr"):  # the schedule keeps its place, and is scaled
-        group["lr"] = saved["lr"] * (group["initial_lr"] / saved["initial_lr"])
-    elif "initial_lr" in saved:
+    if "initial_lr" in saved and "initial_lr" not in fresh:  # its scheduler is gone
         group["lr"] = fresh["lr"]
     return group
 
@@ -87,14 +92,31 @@ def _merged_optimizer(saved: Any, began: list[Group], fresh: Any, now: list[Grou
     return {"state": state, "param_groups": groups}
 
 
-def _follow_rates(scheduler: dict[str, Any], groups: list[Group]) -> None:
-    """Schedulers keep copies of the rates."""
-    if "base_lrs" in scheduler:
-        scheduler["base_lrs"] = list(map(_base_rate, groups))
-    if "_last_lr" in scheduler:
-        scheduler["_last_lr"] = [group["lr"] for group in groups]
-    for inner in scheduler.get("_schedulers", []):
-        _follow_rates(inner, groups)
+def _scale(state: dict[str, Any], factor: float) -> None:
+    """Of a group, or of a scheduler, which keeps copies of the rates."""
+    state.update({name: state[name] * factor for name in _RATES if name in state})
+    state.update({name: [each * factor for each in state[name]] for name in _RATE_LISTS if name in state})
+    for inner in state.get("_schedulers", []):
+        _scale(inner, factor)
+
+
+def _replay(configs: list[Any], saved: list[dict[str, Any]], checkpoint: dict[str, Any]) -> None:
+    """Steps new schedulers to where the old ones were, since many work from the rate before and not from a formula."""
+    counts = [
+        old["last_epoch"]
+        if old.keys() == config.scheduler.state_dict().keys() and "last_epoch" in old
+        else checkpoint["global_step" if config.interval == "step" else "epoch"] // config.frequency
+        for config, old in zip(configs, [*saved, *[{}] * len(configs)], strict=False)
+    ]
+    with warnings.catch_warnings(action="ignore"):  # of a scheduler that steps before its optimizer
+        for step in range(max(counts)):
+            for config, count in zip(configs, counts, strict=True):
+                if step < count and not config.reduce_on_plateau:
+                    config.scheduler.step()
+
+
+def _rates(began: dict[str, Any]) -> list[Any]:
+    return [_peak_rate(group) for groups in began["optimizers"] for group in groups]
 
 
 def _guessed_beginnings(checkpoint: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
@@ -110,8 +132,9 @@ def _guessed_beginnings(checkpoint: dict[str, Any], now: dict[str, Any]) -> dict
 
 
 class Branch:
-    def __init__(self, internals: Internals, rate: float | None, note: Callable[[str], None]) -> None:
-        self._trainer, self._rate, self._note = internals.trainer, rate, note
+    def __init__(self, internals: Internals, fork: dict[str, Any], note: Callable[[str], None]) -> None:
+        self._trainer, self._note = internals.trainer, note
+        self._rate, self._parents_rate = fork["lr"], fork["parents_lr"]
         self._callbacks = importlib.import_module(f"{internals.family}.callbacks")
         self._changed: set[str] = set()
         internals.on_checkpoint_read(self._fit_weights)
@@ -140,22 +163,32 @@ class Branch:
         known = zip(checkpoint["optimizer_states"], began["optimizers"], states, now["optimizers"], strict=False)
         merged = [_merged_optimizer(*each, self._changed) for each in known]
         checkpoint["optimizer_states"] = states = merged + states[len(merged) :]
+        configs, saved = trainer.lr_scheduler_configs, checkpoint.get("lr_schedulers", [])
+        schedulers = _merged(saved, began["schedulers"], [each.scheduler.state_dict() for each in configs])
+        rate, has_same_rates = self._rate, _rates(began) == _rates(now)
+        is_new_schedule = not has_same_rates or began["schedulers"] != now["schedulers"] or len(saved) != len(configs)
+        if is_new_schedule and not all(each.reduce_on_plateau for each in configs):
+            _replay(configs, saved, checkpoint)
+            schedulers = [each.scheduler.state_dict() for each in configs]
+            for state, optimizer in zip(states, trainer.optimizers, strict=True):
+                state["param_groups"] = optimizer.state_dict()["param_groups"]
+            rate = rate or (self._parents_rate if has_same_rates else None)
+        checkpoint["lr_schedulers"] = schedulers
         groups = [group for state in states for group in state["param_groups"]]
-        if self._rate is not None:  # groups keep their proportions
-            factor = self._rate / _base_rate(groups[0])
-            for group in groups:
-                group.update({name: group[name] * factor for name in _RATES if name in group})
-        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
-        fresh = [each.state_dict() for each in schedulers]
-        checkpoint["lr_schedulers"] = _merged(checkpoint.get("lr_schedulers", fresh), began["schedulers"], fresh)
-        for scheduler, state in zip(schedulers, checkpoint["lr_schedulers"], strict=False):
-            for optimizer, its_state in zip(trainer.optimizers, states, strict=True):
-                if getattr(scheduler, "optimizer", None) is optimizer:
-                    _follow_rates(state, its_state["param_groups"])
+        if rate:  # groups keep their proportions
+            factor = rate / _peak_rate(groups[0])
+            for each in (*groups, *schedulers):
+                _scale(each, factor)
         rates = ", ".join(dict.fromkeys(f"{float(group['lr']):.3g}" for group in groups))
         new = sorted(self._changed)
         afresh = f"; {', '.join(new[:4])}{f' and {len(new) - 4} more' * (len(new) > 4)} start afresh" * bool(new)
         self._note(f"forked at step {checkpoint['global_step']:,}, with learning rate {rates}{afresh}")
+
+
+def record_rate(model: Any, rate: float | None) -> None:
+    """For loggers and checkpoints. Call it once the optimizers are made, since they are to begin as the model says."""
+    for name in model.hparams.keys() & {"lr", "learning_rate"} if rate else ():
+        model.hparams[name] = rate
 
 
 def misfits(own: dict[str, Any], saved: dict[str, Any]) -> set[str]:

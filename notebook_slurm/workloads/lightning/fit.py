@@ -39,9 +39,11 @@ def run(link: Link) -> None:
         internals.after_train_start(lambda: _send_back_new_layers(link, work["model"], shipped, loaded.definitions))
     model = work.get("compiled", work["model"])
     start = link.options.get("ckpt_path")
+    if "fork" in work:
+        internals.before_fit_start(lambda: branching.record_rate(work["model"], work["fork"]["lr"]))
     if "fork" in work and not link.resumes:
         start = link.folder.start
-        branching.Branch(internals, work["fork"]["lr"], link.note if link.rank == 0 else lambda _: None)
+        branching.Branch(internals, work["fork"], link.note if link.rank == 0 else lambda _: None)
         if branching.can_continue_exactly(start, work["model"], writer.KEY):
             link.resumes_from = start
     conductor = managed.fit(link, internals, reporter, model, **work["data"], ckpt_path=start)

@@ -4,6 +4,8 @@ A resumed cell runs from the top. A fit that had ended is loaded instead of run,
 """
 
 import importlib
+import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,27 +14,51 @@ from notebook_slurm.cluster.layout import device_count
 from notebook_slurm.errors import UsageError
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.agreement import Order
-from notebook_slurm.runtime.link import END_OF_LOOP, Interrupted, Link
+from notebook_slurm.runtime.link import END_OF_LOOP, Interrupted, Link, Stopped
 from notebook_slurm.store import checkpoints
-from notebook_slurm.store.history import Checkpoint
-from notebook_slurm.workloads.lightning import arguments, managed
+from notebook_slurm.workloads.lightning import arguments, managed, sites
 from notebook_slurm.workloads.lightning.reporting import Reporter
+from notebook_slurm.workloads.state import verify
+
+_AFTER_ALL_LOOPS = 1 << 32  # `job.steps` numbers its loops from 0
+_calls: Counter[str] = Counter()
+
+
+def _identify(link: Link) -> str:
+    """The same in every attempt, and on every rank."""
+    _calls[site := sites.of_caller()] += 1
+    key = f"fit {_calls.total()}"
+    if link.rank == 0:
+        link.share(key, verify.digest([site, _calls[site]])[:8])
+    while key not in link.shared:
+        time.sleep(0.005)
+    return str(link.shared[key])
 
 
 class _FitLine:
     """The link, as one of several fits sees it: with checkpoints and memos of its own."""
 
-    def __init__(self, link: Link, resumes: Checkpoint | None, steps_before: int) -> None:
-        self._link, self._loop, self._steps_before = link, link.loop, steps_before
+    def __init__(self, link: Link, trainer: Any) -> None:
+        self._link, self._name = link, _identify(link)
+        self._loop = _AFTER_ALL_LOOPS + int(self._name, 16)
         self.rank, self.world_size, self.attempt_number = link.rank, link.world_size, link.attempt_number
         self.checkpoint_folder = link.checkpoint_folder
-        self.is_resumed = resumes is not None
-        self.resumes_from = checkpoints.location(link.folder, resumes) if resumes else None
         self.announce_loop, self.note, self.save_order = link.announce_loop, link.note, link.save_order
         self.expected_batch = link.expected_batch
+        own = [each for each in link.history.checkpoints.values() if each.loop == self._loop]
+        usable = [each for each in own if each.cause == END_OF_LOOP or each is link.resumes]
+        self.resumes = next(
+            (each for each in reversed(usable) if checkpoints.location(link.folder, each).exists()), None
+        )
+        self.is_resumed = self.resumes is not None
+        self.resumes_from = checkpoints.location(link.folder, self.resumes) if self.resumes else None
+        self.steps_before: int = self.recall("steps before")
+        if not self.is_resumed:
+            self.steps_before = max(link.step, link.attempt.resumes_step) - trainer.global_step
+            self.remember("steps before", self.steps_before)
 
     def _own(self, name: str) -> str:
-        return f"fit{self._loop + 1}-{name}"
+        return f"{self._name}-{name}"
 
     def recall(self, key: str) -> Any:
         return self._link.recall(self._own(key))
@@ -46,7 +72,7 @@ class _FitLine:
     def save(self, order: Order, path: Path, write: Callable[[Path], object] | None, **about: Any) -> str:
         if order["cause"] == "result":
             order, about["resumable"] = order | {"cause": END_OF_LOOP, "loop": self._loop}, True
-        about |= {"step": self._steps_before + about["step"], "loop": self._loop}
+        about |= {"step": self.steps_before + about["step"], "loop": self._loop}
         return self._link.save(order, path.with_name(self._own(path.name)), write, **about)
 
 
@@ -70,11 +96,11 @@ def fit(link: Link, trainer: Any, family: str, *args: Any, **kwargs: Any) -> Non
         trainer.fit(*args, **kwargs)
         return
     if link.stopped:
-        return
+        raise Stopped
     if not internals.saves_one_plain_file():
         raise UsageError("A sharded strategy cannot be resumed from a cell; give the model to %slurm_fit.")
-    resumes, steps_before = link.next_loop(), link.step - trainer.global_step
-    line = _FitLine(link, resumes, steps_before)
+    line = _FitLine(link, trainer)
+    resumes, steps_before = line.resumes, line.steps_before
     if resumes and resumes.cause == END_OF_LOOP:
         managed.load_ended(line, internals, *args, **kwargs)
         link.step = resumes.step

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from notebook_slurm.cluster import chains, turns, values
-from notebook_slurm.cluster.slurm import cause_in_log
 from notebook_slurm.runtime.link import Link
 from notebook_slurm.runtime.task import node_share
 from notebook_slurm.runtime.wire import Message
@@ -99,19 +98,17 @@ class Head:
         if message["what"] == "free":
             self._busy.discard(message["rank"])
         elif message["what"] == "signalled":
-            self._end(message["number"])
             if message["number"] == signal.SIGUSR2:
                 turns.close(self._history, "its time limit is near")
+            elif self._history.submission.local:  # where nothing else would say why
+                turns.close(self._history, "SIGTERM")
+            self._end(message["number"])
         elif message["what"] == "started" and self._ending:
             self._end(self._ending)
 
     def _end(self, number: int) -> None:
         self._ending = signal.SIGTERM if self._ending == signal.SIGTERM else number
         self._node.tell(None, "pass on", number=self._ending)
-
-    def _is_cancelled(self) -> bool:
-        log = self._history.submission.job_log(self._history.folder).read_text(errors="replace")
-        return self._history.verdict is not None or cause_in_log(log) == "cancelled"
 
     def _start_next(self) -> None:
         for turn in list(self._waiting):
@@ -123,8 +120,10 @@ class Head:
                 turns.hand_over(*turn)
             elif history:
                 self._running, self._busy = turn, set(range(history.submission.nodes))
-                per_node, deadline = history.submission.tasks // len(self._busy), self._history.attempts[-1].deadline
-                self._node.tell(sorted(self._busy), "start", run=[str(turn[0]), turn[1], per_node, deadline])
+                per_node = history.submission.tasks // len(self._busy)
+                nodes = socket.gethostname() if len(self._busy) == 1 else self._link.task.nodes
+                about = {"deadline": self._history.attempts[-1].deadline, "nodes": nodes}
+                self._node.tell(sorted(self._busy), "start", run=[str(turn[0]), turn[1], per_node, about])
                 return
 
     def _conclude_run(self, turn: Turn) -> None:
@@ -154,8 +153,8 @@ class Head:
         if "closed" in history.memos and self._ending is None:
             self._end(signal.SIGTERM)
         if self._ending:
-            for turn in self._waiting:
-                if not self._is_cancelled():
+            if self._waiting and turns.why_ending(history, turns.NOTICE_SECONDS) != "cancelled":
+                for turn in self._waiting:
                     turns.hand_over(*turn)
             self._waiting = []
             return self._running is not None

@@ -117,16 +117,14 @@ def serve(pipe: Connection, session: History, node: Task) -> NoReturn:
         spare, pids = fork(), []  # ahead of time, since a fork of so large a process takes a while
         try:
             pipe.send(None)
-            path, number, per_node, deadline = pipe.recv()
+            path, number, per_node, about = pipe.recv()
         except (EOFError, OSError):
             os._exit(0)
         for local_rank in range(per_node):
             pid, orders = fork() if local_rank else spare
             rank = node.node_rank * per_node + local_rank
             with suppress(BrokenPipeError), orders:
-                orders.send(
-                    (path, number, dataclasses.replace(node, rank=rank, local_rank=local_rank, deadline=deadline))
-                )
+                orders.send((path, number, dataclasses.replace(node, rank=rank, local_rank=local_rank, **about)))
             pids.append(pid)
         pipe.send(pids)
         for pid in pids:
