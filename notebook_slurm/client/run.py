@@ -92,13 +92,12 @@ class Run:
     @property
     def metrics(self) -> pd.DataFrame:
         """A row per step, with `step` and a column per metric."""
+        import numpy as np
         import pandas as pd
 
         with self.tracker.metrics() as metrics:
             columns = {
-                "step (logged)" if name == "step" else name: pd.Series(
-                    series.values.tolist(), series.steps.tolist(), dtype=float
-                )
+                "step (logged)" if name == "step" else name: pd.Series(np.array(series.values), np.array(series.steps))
                 for name, series in metrics.series.items()
             }
         return pd.DataFrame(columns).sort_index().rename_axis("step").reset_index()

@@ -82,10 +82,12 @@ class Leader:
     def run(self) -> None:
         keep_outlines(self._history)
         began, polled = time.monotonic(), 0.0
+        # A session's leader has no controls to answer, and an idle session should cost next to nothing.
+        poll = POLL_SECONDS * (5 if self._history.spec.kind == "session" else 1)
         while not self._is_over():
-            for role, rank, message in self._hub.listen(POLL_SECONDS / 2):
+            for role, rank, message in self._hub.listen(poll / 2):
                 self._hear(role, rank, message)
-            if time.monotonic() - polled >= POLL_SECONDS:
+            if time.monotonic() - polled >= poll:
                 polled = time.monotonic()
                 self._journal.flush()
             if self._ranks.all_joined:

@@ -1,5 +1,6 @@
 """The metrics file: one writer in the job, any number of readers."""
 
+import operator
 import threading
 import time
 from array import array
@@ -8,12 +9,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, Protocol, SupportsFloat, TypeVar
+from typing import Any, Generic, Protocol, SupportsFloat, TypeVar
 
 from notebook_slurm.store import lines
 from notebook_slurm.store.lines import Follower, Record
 
 FLUSH_SECONDS = 0.2
+_FEW = 4
 # Bytes, and the lines in them that will do. A line holds all that was logged between two flushes.
 _WINDOWS = ((1 << 13, 20), (1 << 16, 1), (1 << 23, 1))
 
@@ -76,13 +78,23 @@ class Series:
             self.steps.insert(index, step)
             self.values.insert(index, value)
 
+    def put_all(self, points: list[Any]) -> None:
+        if len(points) > _FEW:
+            steps, values = map(array, "qd", zip(*points, strict=True))
+            if all(map(operator.lt, steps, steps[1:])) and (not self.steps or self.steps[-1] < steps[0]):
+                self.steps += steps
+                self.values += values
+                return
+        for step, value in points:
+            self.put(int(step), float(value))
+
     def drop_after(self, step: int) -> None:
         index = bisect_right(self.steps, step)
         del self.steps[index:], self.values[index:]
 
 
 class Values(Protocol):
-    def put(self, step: int, value: float) -> None: ...
+    def put_all(self, points: list[Any]) -> None: ...
     def drop_after(self, step: int) -> None: ...
 
 
@@ -103,9 +115,7 @@ class Metrics(Generic[Kept]):
                     for series in self.series.values():
                         series.drop_after(record["rewind"])
                 for name, points in record.get("series", {}).items():
-                    put = self.series[name].put
-                    for step, value in points:
-                        put(int(step), float(value))
+                    self.series[name].put_all(points)
             except (TypeError, ValueError, AttributeError):  # a damaged line loses only itself
                 continue
 

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 from notebook_slurm.store.folder import RunFolder, whole_file
 from notebook_slurm.store.metrics import Metrics
@@ -53,6 +54,10 @@ class Outline:
             points[place : place + (points[place][0] == step)] = [point]
         if len(points) > _MOST_POINTS:
             self.points = thin(points)
+
+    def put_all(self, points: list[Any]) -> None:
+        for step, value in points:
+            self.put(int(step), float(value))
 
     def drop_after(self, step: int) -> None:
         del self.points[bisect_right(self.points, step, key=_step) :]
