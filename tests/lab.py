@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
-import psutil
 from playwright.sync_api import expect, sync_playwright
 
 from tests.cluster import until
@@ -95,6 +94,11 @@ def write_settings(folder):
         path.write_text(json.dumps(values))
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def server(scratch, *arguments, python=sys.executable):
     """Yields its address and its process."""
@@ -117,7 +121,7 @@ def server(scratch, *arguments, python=sys.executable):
     with (scratch / "server.log").open("w") as log:
         process = subprocess.Popen(command, env=environment | {"JUPYTER_TOKEN": TOKEN}, stderr=log)
     try:
-        until(lambda: any(each.status == "LISTEN" for each in psutil.Process(process.pid).net_connections()))
+        until(lambda: is_listening(port))
         yield f"http://127.0.0.1:{port}", process
     finally:
         process.terminate()

@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -12,12 +14,13 @@ import notebook_slurm as ns
 from notebook_slurm import cli
 from notebook_slurm.runtime.clock import Clock
 from notebook_slurm.runtime.journal import Journal
-from notebook_slurm.store import lines, states
+from notebook_slurm.store import lines, states, usage
+from notebook_slurm.store.displays import Displays
 from notebook_slurm.store.folder import FORMAT, RunFolder
 from notebook_slurm.store.history import History
 from notebook_slurm.store.metrics import Metrics, MetricsWriter, Series
 from notebook_slurm.store.states import JobView
-from tests.folders import released_copy
+from tests.folders import FORMATS, released_copy
 
 
 @pytest.fixture
@@ -35,6 +38,35 @@ def test_format_1_opens_whole(released):
     assert "val_loss" in run.logs()
     assert [int(run.load(Net(), path).layers[1].num_batches_tracked) for path in run.checkpoints] == [4, 24]
     assert run.result().layers[1].num_batches_tracked == 24
+
+
+@pytest.mark.slow
+def test_a_paused_run_of_format_1_resumes(released):
+    events = (released / "events.jsonl").read_text().splitlines(keepends=True)[:7]
+    (released / "events.jsonl").write_text("".join(events).replace('"requeuing"', '"paused"'))
+    spec = json.loads((released / "run.json").read_text())
+    here = {"cwd": os.getcwd(), "python": sys.executable, "import_paths": [str(FORMATS.parents[1])]}
+    (released / "run.json").write_text(json.dumps(spec | here))
+    for folder in ("jobs", "code"):  # git keeps no empty ones
+        (released / folder).mkdir()
+    (released / "train-0-3").touch()  # where it was interrupted
+    run = ns.attach("net")
+    run.resume()
+    assert run.result().layers[1].num_batches_tracked == 24
+    assert list(run.metrics["step"]) == list(range(1, 25))
+    assert run.history[-2].startswith("resumed")
+
+
+def test_format_2_opens_whole():
+    released_copy("fork-0002", format=2)
+    run = ns.attach("fork-0002")
+    assert (run.state, run.attempt, run.step, run.tracker.history.spec.parent[1]) == ("completed", 2, 24, 12)
+    assert {"forked at step 12, with learning rate 0.00886", "resumed exactly at step 16"} <= set(run.history)
+    assert list(run.metrics["step"]) == list(range(13, 25))
+    assert run.result().layers[1].num_batches_tracked == 24
+    shown = Displays(run.tracker.folder)
+    assert [shown.read(name)["data"]["text/markdown"] for name in shown.names()] == ["done"]
+    assert usage.latest(run.tracker.folder).cpu_seconds > 0
 
 
 def test_a_newer_format_or_a_damaged_folder_is_named_and_hides_no_other(released):

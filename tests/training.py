@@ -157,6 +157,13 @@ class Interrupt(L.Callback):
         self._at(trainer, "validation", trainer.current_epoch, index)
 
 
+class Shows(L.Callback):
+    def on_train_end(self, *_):
+        from IPython.display import Markdown, display
+
+        display(Markdown("done"))
+
+
 class Brake(L.Callback):
     """Slows every step for as long as a file exists, so that a test can act while the run is in progress."""
 

@@ -41,7 +41,7 @@ def run(line: Line, cell: str, shell: InteractiveShell) -> Any:
     wait = wait or bool(out and not handle)
     # The first line stands for the magic's own, so that tracebacks count lines as the editor does.
     source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + shell.transform_cell(cell)
-    file_name = shell.compile.cache(source, shell.execution_count - 1, raw_code=source)
+    file_name = shell.compile.cache(source, len(shell.user_ns["_ih"]) - 1, raw_code=source)
     submitted = cells.submit_cell(source, file_name, shell.user_ns, out, not wait, submitting.parse_call(options))
     if submitted is None:
         return None

@@ -49,7 +49,7 @@ def _compile_arguments(context: Any) -> dict[str, Any]:
     while inner := getattr(backend, "_torchdynamo_orig_backend", getattr(backend, "_torchdynamo_orig_callable", None)):
         backend = inner
     arguments = {"dynamic": backend.dynamic, "fullgraph": getattr(context, "fullgraph", False)}
-    if not hasattr(backend, "compiler_fn"):
+    if not hasattr(backend, "kwargs"):
         return arguments | {"backend": "inductor", "options": backend.config}
     is_named = backend.compiler_name in sys.modules["torch"].compiler.list_backends(exclude_tags=())
     return arguments | {"backend": backend.compiler_name if is_named else backend.compiler_fn, **backend.kwargs}
