@@ -152,7 +152,7 @@ def _run_script(words: list[str]) -> int:
         print(run.id, flush=True)
         if "wait" in switches:
             _follow(run, None)
-            return int(run.state not in ("completed", "stopped"))
+            return int(run.state not in states.SUCCEEDED)
     return 0
 
 

@@ -6,7 +6,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from notebook_slurm.client import fitting, placing
+from notebook_slurm.client import fitting, room
 from notebook_slurm.client.run import Run
 from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.cluster.options import Options
@@ -63,7 +63,7 @@ def fork(parent: Run, model: Any, checkpoint: str | Path, lr: float | None, opti
         | {"name": f"{parent.name.removesuffix('-fork')}-fork"}
         | call
     )
-    inherited = placing.allocation(before) | {name: before[name] for name in _KEPT if name in before}
+    inherited = room.allocation(before) | {name: before[name] for name in _KEPT if name in before}
     inherited["root"] = str(parent.path.parent)
     work = unpacked.work
     about = Fork(

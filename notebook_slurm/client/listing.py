@@ -11,7 +11,7 @@ STATES = {
     "all": states.LIVE | states.FINAL,
     "live": states.LIVE,
     "paused": {"paused"},
-    "finished": {"completed", "stopped"},
+    "finished": states.SUCCEEDED,
     "failed": {"failed"},
     "cancelled": {"cancelled"},
 }

@@ -6,7 +6,7 @@ from notebook_slurm.client import controls
 from notebook_slurm.client.run import Run
 from notebook_slurm.cluster import turns
 from notebook_slurm.errors import RunFailed
-from notebook_slurm.store import index
+from notebook_slurm.store import index, states
 
 
 class Session(Run):
@@ -52,7 +52,7 @@ class Session(Run):
         """Free the nodes. A run that is in it, or waits for it, goes on as a job of its own."""
         if index.session() == self.path:
             index.set_session(None)
-        if self.tracker.refresh().state not in ("pending", "running", "requeuing"):
+        if self.state not in states.LIVE:
             return
         self.tracker.folder.require_own()
         with self.tracker.lock:

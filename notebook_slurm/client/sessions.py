@@ -4,7 +4,7 @@ import sys
 import types
 from typing import Any
 
-from notebook_slurm.client import placing, submitting
+from notebook_slurm.client import placing, room, submitting
 from notebook_slurm.client.session import Session
 from notebook_slurm.cluster import environment, settings
 from notebook_slurm.cluster.layout import plan
@@ -40,7 +40,7 @@ def session(**options: Any) -> Session:
     if submitting.is_dry(folder, spec, resolved):
         return None  # type: ignore[return-value]
     if present := placing.current():
-        if placing.allocation(present.tracker.history.submission.options) == placing.allocation(resolved):
+        if room.allocation(present.tracker.history.submission.options) == room.allocation(resolved):
             return present
         raise UsageError(f"{present.id} is open, with other options. Stop it first: %slurm_session stop")
     resolved.setdefault("preload", _notebooks_libraries())

@@ -66,14 +66,6 @@ def still_waiting(path: Path, number: int) -> History | None:
     return None
 
 
-def settle(history: History, state: str, reason: str) -> None:
-    number = history.submission.number
-    with suppress(OSError):
-        history.folder.add_request(
-            "verdict", submission=number, state=state, reason=reason, traceback="", by_user=False
-        )
-
-
 def hand_over(path: Path, number: int) -> None:
     """Gives the run a job of its own."""
     with suppress(FileNotFoundError), RunFolder(path).submitting():
@@ -85,4 +77,4 @@ def hand_over(path: Path, number: int) -> None:
                 )
                 folder.add_request("note", text=f"its session ended, so it continues as job {job_id}")
             except NotebookSlurmError as error:
-                settle(history, "paused", f"its session ended and no job could be submitted, so resume it. {error}")
+                history.settle("paused", f"its session ended and no job could be submitted, so resume it. {error}")

@@ -81,9 +81,7 @@ def open_attempt(journal: Journal, task: Task, submission: int) -> Ports | None:
     if not _is_wanted(history, submission):
         return None
     if reason := _give_up(history):
-        history.folder.add_request(
-            "verdict", submission=submission, state="failed", reason=reason, traceback="", by_user=False
-        )
+        history.settle("failed", reason)
         return None
     resumes = _newest_whole_checkpoint(journal)
     _explain_start(journal, task, resumes)

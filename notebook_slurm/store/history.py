@@ -175,6 +175,12 @@ class History:
     def can_save(self) -> bool:
         return self.spec.saves or "saves" in self.memos or "save_signal" in self.submission.options
 
+    def settle(self, state: str, reason: str) -> None:
+        """End a submission that has no leader to end it."""
+        fields = {"submission": self.submission.number, "state": state, "reason": reason}
+        with suppress(OSError):
+            self.folder.add_request("verdict", **fields, traceback="", by_user=False)
+
     def attempts_since_resume(self) -> list[Attempt]:
         """The attempts since the user last submitted or resumed the run."""
         first = self.submission

@@ -128,7 +128,7 @@ class Head:
 
     def _conclude_run(self, turn: Turn) -> None:
         if (history := turns.still_waiting(*turn)) and not (history.attempt and history.attempt.ended):
-            turns.settle(history, "failed", "its processes were killed without a word; see its log")
+            history.settle("failed", "its processes were killed without a word; see its log")
 
     def _say_how_it_is(self) -> None:
         running = self._running and self._running[0].name
