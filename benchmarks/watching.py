@@ -16,6 +16,7 @@ import notebook_slurm as ns
 from benchmarks.common import on_cluster, report, timed
 from notebook_slurm import job
 from notebook_slurm.store import lines
+from tests import cluster as clusters
 from tests.cluster import sh, until
 from tests.folders import released_copy
 from tests.kernel import MODEL_CELL, Kernel
@@ -44,7 +45,8 @@ def percent_of_a_core(kernel, process, seconds):
 
 
 def queries(cluster):
-    sh("scontrol", "update", "PartitionName=main", "OverSubscribe=FORCE:4")
+    clusters.TOPOLOGY = clusters.TOPOLOGY.replace("CPUs=4", "CPUs=10")
+    cluster.configure(MinJobAge=301)  # any new setting restarts it
     (folder := Path("bin").absolute()).mkdir()
     (counted := Path("queries").absolute()).touch()
     for name in ("squeue", "scontrol", "sinfo"):
