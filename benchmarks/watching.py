@@ -34,7 +34,8 @@ def loaded_kernel():
 def drain(kernel, seconds):
     give_up = time.monotonic() + seconds
     while time.monotonic() < give_up:
-        kernel.client.iopub_channel.get_msgs()
+        while kernel.client.iopub_channel.msg_ready():
+            kernel.client.get_iopub_msg()
         time.sleep(0.2)
 
 
