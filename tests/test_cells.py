@@ -60,6 +60,7 @@ MISTAKES = {
     "%%slurm\nx = 1\ny = (": "Line 3 of the cell",
     "%%slurm\nprint(lock)": "lock cannot be sent",
     "%%slurm --max-epochs 1\nx = 1": "of a Lightning fit only",
+    "%%slurm --check --mem 2 GB --session false\nif values: total = 1\ntotl": "name 'totl' is not defined",
     "%slurm_session strat": "Did you mean start?",
 }
 
@@ -192,6 +193,8 @@ def test_a_fork_takes_what_was_changed_and_continues_the_rest():
         trained = {name: each.clone() for name, each in parent.result().state_dict().items()}
         with pytest.raises(ns.UsageError, match="say how far"):
             parent.fork()
+        with pytest.raises(ns.UsageError, match="is behind its step 36"):
+            parent.fork(max_epochs=2)
 
         same = parent.fork(make(), start)
         assert_same_weights(same.result(), trained)

@@ -52,12 +52,12 @@ def counter():
 
 
 def test_runs_are_fresh_forks_and_no_fault_ends_the_session(cluster, monkeypatch, capsys):
-    monkeypatch.setenv("GOES", "1")
-    session = ns.session(nodes=2, gpus=4, cpus_per_task=2, mem="2G", time="2h", setup="export FROM_SETUP=1")
+    monkeypatch.setenv("GOES", "1"), monkeypatch.setenv("FROM_SETUP", "old")
+    session = ns.session(nodes=2, gpus=4, cpus_per_task=2, mem="2G", time="2h", setup="export FROM_SETUP=$FROM_SETUP+")
     early = ns.submit(waiter())
     later = [ns.submit(time.time) for _ in range(3)]
     assert session.wait() is ns.session(
-        nodes=2, gpus=4, cpus_per_task=2, mem="2G", time="2h", setup="export FROM_SETUP=1"
+        nodes=2, gpus=4, cpus_per_task=2, mem="2G", time="2h", setup="export FROM_SETUP=$FROM_SETUP+"
     )
     until(lambda: f"running {early.id}, 3 waiting, 1h 5" in sh("nbslurm", "ls"))
     assert later[0].summary().reason == "waiting its turn in the session"
@@ -76,8 +76,8 @@ def test_runs_are_fresh_forks_and_no_fault_ends_the_session(cluster, monkeypatch
         return hasattr(sys, "left_behind"), torch.get_default_dtype(), [os.environ.get(name) for name in names]
 
     ns.submit(litter).result()
-    monkeypatch.delenv("GOES"), monkeypatch.setenv("COMES", "2")
-    assert ns.submit(look, gpus=1).result() == (False, torch.float32, [None, None, "2", "1", "0", "1"])
+    monkeypatch.delenv("GOES"), monkeypatch.setenv("COMES", "2"), monkeypatch.setenv("FROM_SETUP", "new")
+    assert ns.submit(look, gpus=1).result() == (False, torch.float32, [None, None, "2", "new+", "0", "1"])
     assert not [each for each in cluster.job_processes() if each.cmdline() == ["sleep", "999"]]
     Path("untidy.py").write_text(
         "import atexit, gzip, threading, time\nplain, packed = open('plain', 'w'), gzip.open('packed', 'wt')\n"

@@ -349,3 +349,8 @@ def test_data_of_any_shape_is_written_once_and_a_changed_element_is_never_missed
     data["tensors"][250].numpy()[7] += 1  # unseen by torch's count of writes
     assert ns.submit(digest, data).result() == digest(data)
     assert len(files()) <= len(before) + 3
+    for path, size in files().items():
+        path.chmod(0o600), os.truncate(path, size // 2)
+    with pytest.raises(ns.UsageError, match="is cut short"):
+        run.outputs.unpack()
+    assert ns.submit(digest, data).result() == digest(data)

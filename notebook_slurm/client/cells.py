@@ -1,10 +1,12 @@
 """`ns.cell`, which is what `%%slurm` calls."""
 
 import ast
+import builtins
 import linecache
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 from notebook_slurm.client import devices, placing, submitting
@@ -66,9 +68,14 @@ def _parse(source: str, file_name: str) -> ast.Module:
     return ast.parse(source)
 
 
+def _assigned_somewhere(tree: ast.Module) -> set[str]:
+    bound = (node for node in ast.walk(tree) if not isinstance(getattr(node, "ctx", None), ast.Load))
+    words = (getattr(node, field, None) for node in bound for field in ("id", "name", "asname"))
+    return {word.partition(".")[0] for word in words if isinstance(word, str)}
+
+
 def _require_assigned(out: list[str], tree: ast.Module, namespace: Mapping[str, Any]) -> None:
-    words = {getattr(node, field, None) for node in ast.walk(tree) for field in ("id", "name", "asname")}
-    known = [word for word in words if isinstance(word, str)]
+    known = _assigned_somewhere(tree)
     for name in out:
         if name not in known and name not in namespace and name not in reads.before_assigning(tree):
             raise UsageError(f"out names {name}, which the cell does not assign.{did_you_mean(name, known)}")
@@ -93,7 +100,13 @@ def submit_cell(
     variables = {name: each for name, each in variables.items() if name not in trainers}
     has_value = isinstance(tree.body[-1], ast.Expr) and not source.rstrip().endswith(";")
     last = ast.Expression(tree.body.pop().value) if has_value else None  # type: ignore[attr-defined]
+    imports: list[ast.stmt] = list(takewhile(lambda each: isinstance(each, ast.Import | ast.ImportFrom), tree.body))
+    # What a magic or `import *` defines cannot be known.
+    is_plain = "get_ipython" not in read and "import *" not in source
+    known = {*namespace, *vars(builtins), *_THE_JOB_HAS_ITS_OWN, *_assigned_somewhere(tree), "__annotations__"}
     work = {
+        "imports": compile(ast.Module(imports, []), file_name, "exec", dont_inherit=True),
+        "undefined": [name for name in read if is_plain and name not in known],
         "variables": variables,
         "trainers": trainers,
         "body": compile(tree, file_name, "exec", dont_inherit=True),

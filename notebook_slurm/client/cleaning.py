@@ -18,6 +18,7 @@ from notebook_slurm.errors import UsageError
 from notebook_slurm.shipping import usage
 from notebook_slurm.store import index, states
 from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.lines import last_write
 from notebook_slurm.views.summary import span
 
 DAMAGED = "damaged"
@@ -62,8 +63,7 @@ def with_jobs() -> set[Path]:
 
 def idle_seconds(path: Path) -> float:
     folder = RunFolder(path)
-    written = (file.stat().st_mtime for file in (folder.requests, folder.events) if file.exists())
-    return time.time() - max(written, default=path.stat().st_mtime)
+    return time.time() - (last_write(folder.requests, folder.events) or last_write(path))
 
 
 def _reasons_to_keep(folders: Iterable[RunFolder]) -> dict[Path, str]:
@@ -75,9 +75,11 @@ def _reasons_to_keep(folders: Iterable[RunFolder]) -> dict[Path, str]:
         if run and run.state in states.LIVE:
             reasons[folder.path] = f"it is {run.state}; cancel it first"
         for awaited in (
-            run.tracker.history.submission.options.get("after", []) if run and run.state == "pending" else []
+            run.tracker.history.submission.options.get("after", [])
+            if run and run.state in states.LIVE | {"paused"}
+            else []
         ):
-            reasons[Path(awaited)] = f"{folder.id} waits for it"
+            reasons[Path(awaited)] = f"{folder.id} follows it"
         start = run and run.tracker.history.submission.options.get("ckpt_path")
         if run and start and run.state in states.LIVE | {"paused"}:
             for parent in Path(start).resolve().parents:

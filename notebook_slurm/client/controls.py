@@ -9,6 +9,7 @@ from notebook_slurm.client.tracker import Tracker
 from notebook_slurm.client.watcher import TICK_SECONDS, watcher
 from notebook_slurm.cluster import jobs, settings
 from notebook_slurm.cluster.options import Options
+from notebook_slurm.cluster.place import placed
 from notebook_slurm.errors import UsageError
 from notebook_slurm.store import states
 from notebook_slurm.store.lines import Record
@@ -110,7 +111,7 @@ def resume(tracker: Tracker, changes: Options, takes_it: Callable[[Options], boo
     """`takes_it` offers the run to a session."""
     _require(tracker, "resume")
     with tracker.folder.submitting():
-        options = jobs.placed(settings.changed(tracker.history.submission.options, changes))
+        options = placed(settings.changed(tracker.history.submission.options, changes))
         _await_end_of_job(tracker)
         _require(tracker, "resume")
         if takes_it(options):
@@ -124,7 +125,7 @@ def requeue(tracker: Tracker, changes: Options) -> None:
     state, history = _require(tracker, "requeue"), tracker.history
     options = None
     if changes:
-        options = jobs.placed(settings.changed(history.submission.options, changes))
+        options = placed(settings.changed(history.submission.options, changes))
         if options.get("local") != history.submission.options.get("local"):
             raise UsageError("To move a run between this machine and Slurm, pause it and resume(local=...).")
         jobs.check(history, options)

@@ -16,8 +16,9 @@ from rich.filesize import decimal
 
 from notebook_slurm.client import cleaning, controls, submitting
 from notebook_slurm.client.run import Run
-from notebook_slurm.cluster import jobs, settings, slurm
+from notebook_slurm.cluster import settings, slurm
 from notebook_slurm.cluster.options import Options
+from notebook_slurm.cluster.place import placed
 from notebook_slurm.errors import NotebookSlurmError, UsageError
 
 _LAB_FILES = (
@@ -157,7 +158,7 @@ def _job(call: Options, options: Options) -> Iterator[Finding]:
 def examine(call: Options) -> Iterator[Finding]:
     """Each finding as soon as it is made."""
     try:
-        options = jobs.placed(settings.resolve(call))
+        options = placed(settings.resolve(call))
         here = [_slurm(options), _run_folder(options), _lab_extension()]
     except UsageError as error:
         yield Finding("FAIL", "settings", str(error))

@@ -52,6 +52,12 @@ def fork(parent: Run, model: Any, checkpoint: str | Path, lr: float | None, opti
         raise UsageError("A sharded checkpoint cannot be forked; fit again with ckpt_path.")
     if state == "completed" and path.name == history.memos.get("result") and not call.keys() & _LIMITS:
         raise UsageError(f"{parent.id} has trained to its end, so say how far the fork goes: max_epochs or max_steps.")
+    step, epoch = _step_of(parent, path), parent.tracker.progress().latest.get("epoch", 0)
+    is_last = path.name == history.memos.get("result")
+    if 0 <= (call.get("max_steps") or -1) <= step or (
+        is_last and state == "completed" and 0 <= (call.get("max_epochs") or -1) < epoch
+    ):
+        raise UsageError(f"That limit counts from the start of {parent.id}, and is behind its step {step:,}.")
     unpacked, before = parent.outputs.unpack(), history.submission.options
     if model is None:
         parent.outputs.definitions()
@@ -68,7 +74,7 @@ def fork(parent: Run, model: Any, checkpoint: str | Path, lr: float | None, opti
     work = unpacked.work
     about = Fork(
         path,
-        (str(parent.path), _step_of(parent, path)),
+        (str(parent.path), step),
         lr and float(lr),
         work.get("fork", {}).get("lr") or work.get("fork", {}).get("parents_lr"),
         inherited,

@@ -1,5 +1,6 @@
 """A run's result and weights, as objects of this process."""
 
+import pickle
 import sys
 import threading
 from pathlib import Path
@@ -100,7 +101,10 @@ class Outputs:
 
     def unpickle(self, path: Path) -> Any:
         with snapshot.borrowed(self._folder.code):
-            return results.load(path, self.definitions)
+            try:
+                return results.load(path, self.definitions)
+            except (FileNotFoundError, EOFError, pickle.UnpicklingError, IndexError) as error:
+                raise UsageError(f"{path} or its payload is missing or damaged ({error}).") from error
 
     def _trained_model(self) -> Any:
         from notebook_slurm.client import weights

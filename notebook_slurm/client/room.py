@@ -3,9 +3,10 @@
 import time
 from collections.abc import Iterator
 
-from notebook_slurm.cluster import environment, jobs, values
+from notebook_slurm.cluster import environment, values
 from notebook_slurm.cluster.layout import plan
 from notebook_slurm.cluster.options import SBATCH, Options, asks_for_gpus, combine, flag, split_gres
+from notebook_slurm.cluster.place import placed
 from notebook_slurm.store.history import History
 from notebook_slurm.views.summary import counted, until
 
@@ -103,7 +104,7 @@ def misfit(
     session: History, kind: str, options: Options, call: Options, python: str, withheld: list[str]
 ) -> str | None:
     """Why the run cannot go to the session, if it cannot."""
-    ours, theirs = allocation(session.submission.options), jobs.placed(options)
+    ours, theirs = allocation(session.submission.options), placed(options)
     for name in sorted((allocation(theirs).keys() | (theirs.keys() & _OF_ONE_JOB)) - _COUNTED - _OF_NO_CONSEQUENCE):
         if (theirs[name] or None) != (ours.get(name) or None):
             return f"its {flag(name)} is not the session's"

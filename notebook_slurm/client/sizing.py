@@ -6,10 +6,11 @@ import os
 import re
 from typing import Any
 
-from notebook_slurm.cluster import jobs, settings
 from notebook_slurm.cluster import options as option_rules
+from notebook_slurm.cluster import settings
 from notebook_slurm.cluster.layout import plan
 from notebook_slurm.cluster.options import Options
+from notebook_slurm.cluster.place import placed
 from notebook_slurm.cluster.slots import Slots
 from notebook_slurm.errors import UsageError
 
@@ -60,7 +61,7 @@ def of_trial(trainable: Any, form: str, cpus: float | None, gpus: float | None) 
 
 def allocate(call: Options, asked: dict[str, Any]) -> Options:
     """The options, with enough CPUs for the trials if none were named."""
-    options = jobs.placed(settings.resolve(call))
+    options = placed(settings.resolve(call))
     if "save_signal" in call or "ckpt_path" in call:
         raise UsageError("A sweep's trials start afresh and save by themselves; leave out save_signal and ckpt_path.")
     if call.keys() & {"ntasks", "ntasks_per_node"}:

@@ -17,6 +17,7 @@ from notebook_slurm.client.watcher import watcher
 from notebook_slurm.cluster import environment, jobs, settings
 from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.cluster.options import Options
+from notebook_slurm.cluster.place import placed
 from notebook_slurm.errors import UsageError
 from notebook_slurm.shipping import ambient, blame, payload, redefined, sizes, snapshot, usage, versions
 from notebook_slurm.shipping.datafiles import DataFiles
@@ -35,7 +36,7 @@ _FOR_FITS = ("max_epochs", "max_steps", "ckpt_path")
 
 def plan(kind: str, default_name: str, options: Options) -> tuple[RunFolder, Spec, Options]:
     """Raises for anything that can be known before a file is written."""
-    options = jobs.placed(options)
+    options = placed(options)
     folder = RunFolder.propose(settings.root(options), options.get("name", default_name))
     spec = Spec(options.get("name", default_name), kind, os.getcwd(), sys.executable)
     if not os.path.isdir(options.get("chdir", ".")):

@@ -60,7 +60,9 @@ def conclude(history: History, job: JobView | None) -> Status | None:
         return Status("failed", f"its job was killed without a word; see {log_file}", log)
     if log.strip() or submission.local:
         early = Follower(folder.log(0)).read(at_most=1 << 12).decode(errors="replace")
-        last_line = (log + early).strip().rpartition("\n")[2]
+        said = (log + early).strip().splitlines() or [""]
+        own = [line for line in said if not line.startswith(("srun:", slurm.JOB_STARTS))]
+        last_line = (own or said)[-1].replace(slurm.JOB_STARTS, "a setup line failed without a word, on")
         return Status("failed", f"the job ended before the work began: {last_line}", log + early)
     unseen = f"the node cannot write to {folder.path.parent}. Set root to a folder that the nodes share"
     return Status("failed", unseen if job else f"its job was cancelled before it started, or {unseen}")

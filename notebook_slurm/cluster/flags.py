@@ -1,5 +1,6 @@
 """Options as words on a line, spelt as sbatch spells them."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterable
 
@@ -58,11 +59,13 @@ def parse(
             continue
         parser = None if name in own else options.PARSERS[options.known(name, spell=flag, also=own)]
         if value is None and parser in (values.switch, values.switch_or_text):
-            given[name] = True
+            given[name] = waiting.popleft() if waiting and waiting[0].lower() in ("true", "false") else True
             continue
         if value is None and (not waiting or _is_flag(waiting[0])):
             raise UsageError(f"{flag(name)} needs a value.")
         given[name] = expand(name, waiting.popleft() if value is None else value)
+        if parser is values.memory and waiting and re.fullmatch(r"[KMGT]i?B", waiting[0]):
+            given[name] = f"{given[name]}{waiting.popleft()}"
         if name == "setup":
             setup += options.parse({name: given[name]}, spell=flag)[name] or []
             given[name] = setup

@@ -3,7 +3,6 @@
 import errno
 import os
 import shlex
-import shutil
 import signal
 import socket
 import time
@@ -11,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.cluster import chains, environment, local, settings, slurm, values
+from notebook_slurm.cluster import chains, environment, local, slurm, values
 from notebook_slurm.cluster.layout import plan, sbatch_options
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import SlurmError, UsageError
@@ -218,28 +217,3 @@ def require_reachable(submission: Submission) -> None:
         slurm.queue()
     elif submission.host != socket.gethostname():
         raise UsageError(f"This run is local to {submission.host}; do that from there.")
-
-
-def _with_full_paths(options: Options) -> Options:
-    """So that they mean the same to whoever submits the run again."""
-    options = dict(options)
-    if "wrapper" in options:
-        words = shlex.split(options["wrapper"])
-        options["wrapper"] = shlex.join(os.path.expanduser(os.path.expandvars(word)) for word in words)
-    if "python" in options:
-        options["python"] = python = settings.expanded("python", options["python"])
-        if "/" in python and "wrapper" not in options:
-            options["python"] = python = os.path.abspath(python)
-            if not shutil.which(python):
-                raise UsageError(f"python is {python}, which is not a program. Name one such as ENV/bin/python.")
-    return options
-
-
-def placed(options: Options) -> Options:
-    """With `local` decided: work runs on this machine only if the user says so, or if there is no Slurm."""
-    options = _with_full_paths(options)
-    if "local" not in options:
-        return options | {"local": not slurm.is_present()}
-    if not options["local"] and not slurm.is_present():
-        raise UsageError("There is no Slurm on this machine; leave local unset to run here.")
-    return options

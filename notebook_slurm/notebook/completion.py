@@ -59,7 +59,7 @@ def _candidates(magic: str, help: str, words: list[str]) -> Iterable[str]:
         return [f"{name}=" for name in options.PARSERS]
     if magic == "slurm_session" and len(words) == 1:
         return ["start", "status", "stop", "use"]
-    return _run_ids() if magic == "slurm_attach" else []
+    return _run_ids() if magic in ("slurm_attach", "slurm_session") else []
 
 
 def install(shell: InteractiveShell) -> None:

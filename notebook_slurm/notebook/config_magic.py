@@ -21,6 +21,8 @@ def run(line: Line) -> None:
     if not line.words:
         _show()
         return
+    if "=" in line.words or any(word.startswith("=") for word in line.words):
+        raise UsageError("Write NAME=VALUE, with no spaces: %slurm_config partition=gpu account=lab")
     words = [word.rstrip(",") for word in line.words]
     unset = [options.known(word[:-1]) for word in words if word.endswith("=") and word.count("=") == 1]
     assigned = ("--" + word if "=" in word and word[0].isalpha() else word for word in words if word[-1:] != "=")

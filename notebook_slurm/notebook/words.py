@@ -16,7 +16,7 @@ _REFERENCE = re.compile(
     r"\$(?P<brace>\{)?(?P<name>[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)(?(brace)\})|(?<!\$)\{(?P<expression>[^{}]+)\}"
 )
 # In these a name that the notebook lacks is an environment variable, which is read later.
-_TAKE_VARIABLES = ("setup", "root", "python", "wrapper")
+_TAKE_VARIABLES = ("setup", "root", "python", "wrapper", "chdir")
 
 
 def split(line: str) -> Iterator[str]:

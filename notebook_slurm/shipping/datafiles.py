@@ -15,6 +15,7 @@ _IN_PAYLOAD = 4 << 20  # of small buffers, such as a small model's
 _TINY = 256
 _PACK = 8 << 20
 _ALIGNMENT = 64
+Place = tuple[str, int, int]  # a file, an offset and a size
 Chunks = Callable[[], Iterable[memoryview | bytes]]
 
 
@@ -41,7 +42,7 @@ class DataFiles:
         self._directory = directory
         self._small_bytes = 0
         self._pack: list[_Piece] = []
-        self._places: list[str | tuple[str, int, int]] = []
+        self._places: list[Place] = []
         self.written: list[Path] = []
         self.sizes: dict[str, int] = {}
 
@@ -51,6 +52,7 @@ class DataFiles:
             self._directory.mkdir(mode=0o700, exist_ok=True)
             with whole_file(path) as part, part.open("wb") as file:
                 file.writelines(chunks())
+                part.chmod(0o400)  # later runs take it by its name, unread
             self.written.append(path)
         self.sizes[name] = size
 
@@ -60,7 +62,7 @@ class DataFiles:
         for chunk in chunks():
             hashed.update(chunk)
         self._write(name := hashed.hexdigest(), chunks, size)
-        self._places.append(name)
+        self._places.append((name, 0, size))
 
     def add(self, memory: memoryview) -> bool:
         """False if it is better kept in the payload."""
@@ -71,7 +73,7 @@ class DataFiles:
         if memory.nbytes < _TINY or self._small_bytes < _IN_PAYLOAD:
             return False
         self._pack.append(piece := _Piece(len(self._places), memory, xxhash.xxh3_128_digest(memory)))
-        self._places.append("")
+        self._places.append(("", 0, 0))
         # Where a pack ends depends on its last piece alone, so one that is added or changed moves no other pack.
         if int.from_bytes(piece.digest[:4]) % _PACK < memory.nbytes:
             self._close_pack()
@@ -87,8 +89,8 @@ class DataFiles:
         self._write(name, lambda: chunks, offset)
         self._pack = []
 
-    def places(self) -> list[str | tuple[str, int, int]]:
-        """Of the buffers, in order: a file's name, or that with an offset and a size."""
+    def places(self) -> list[Place]:
+        """Of the buffers, in order."""
         if self._pack:
             self._close_pack()
         return self._places

@@ -116,18 +116,22 @@ def load(folder: RunFolder, main: dict[str, Any]) -> Payload:
     def damaged(path: object, error: Exception) -> UsageError:
         return UsageError(f"{path} is missing or damaged ({error}), so the work has to be submitted again.")
 
-    @functools.cache
-    def pack(name: str) -> memoryview:
-        return memoryview(mapped(name))
-
-    def buffer(place: str | tuple[str, int, int]) -> object:
-        return mapped(place) if isinstance(place, str) else pack(place[0])[place[1] : place[1] + place[2]]
+    def buffer(place: str | datafiles.Place) -> object:
+        if isinstance(place, str):  # in format 1
+            return mapped(place)
+        name, offset, size = place
+        file = mapped(name) if size >= datafiles.LARGE else pack(name)
+        if len(file) < offset + size:
+            raise damaged(f"A data file of {folder.id}", EOFError(f"{name} is cut short"))
+        return file if size >= datafiles.LARGE else memoryview(file)[offset : offset + size]
 
     def mapped(name: str) -> mmap.mmap:
         try:
             return datafiles.map_file(folder.data / name)
         except (FileNotFoundError, ValueError) as error:
             raise damaged(f"A data file of {folder.id}", error) from None
+
+    pack = functools.cache(mapped)  # a large buffer gets a map of its own, since an equal one shares its file
 
     class Unpacker(Unpickler):
         def find_class(self, module: str, name: str) -> Any:

@@ -19,7 +19,7 @@ def _index_file() -> Path:
 
 
 def roots() -> list[Path]:
-    return [Path(record["root"]) for record in lines.Follower(_index_file()).records()]
+    return [Path(record["root"]) for record in lines.Follower(_index_file()).records() if "root" in record]
 
 
 def remember(root: Path) -> None:

@@ -32,6 +32,11 @@ def _try(folder: RunFolder, spec: Spec, options: dict[str, Any], scratch: Path) 
     if spec.kind == "tune":
         importlib.import_module("notebook_slurm.private.ray").keep_parameters_at_hand()
     work = unpack(folder).work
+    if spec.kind == "cell":
+        exec(work["imports"], {})
+        for name in work["undefined"]:
+            raise NameError(f"name {name!r} is not defined")
+        return "the cell's variables load, and its imports work; it was not run"
     if spec.kind != "fit" and work.get("form") != "module":
         return "the work loads in a clean process; it was not called"
     from notebook_slurm.workloads.lightning import rehearsal

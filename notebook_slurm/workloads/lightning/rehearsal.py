@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from notebook_slurm.errors import did_you_mean
 from notebook_slurm.shipping import recipe
 
 # They are about the job's hardware, or would put off the first step, the validation or the end.
@@ -24,6 +25,9 @@ def _silent_logger(lightning: Any, scratch: Path) -> Any:
 
 def _arguments(given: dict[str, Any], lightning: Any, scratch: Path) -> dict[str, Any]:
     arguments = {name: value for name, value in given.items() if value is not None and name not in _LEFT_OUT}
+    strategy, known = given.get("strategy"), ["auto", *lightning.strategies.StrategyRegistry.available_strategies()]
+    if isinstance(strategy, str) and strategy not in known:
+        raise ValueError(f"Lightning has no strategy {strategy}.{did_you_mean(strategy, known)}")
     slow = (lightning.callbacks.LearningRateFinder, lightning.callbacks.BatchSizeFinder)
     callbacks = [each for each in recipe.as_list(given.get("callbacks")) if not isinstance(each, slow)]
     if str(arguments.get("precision")).startswith("transformer-engine"):

@@ -55,9 +55,11 @@ def _take_environment(session: Spec, run: Spec) -> None:
     """What the kernel has changed since the session began; the rest stays as the session's `setup` left it."""
     for name in {*session.environment, *session.withheld} - {*run.environment, *run.withheld}:
         os.environ.pop(name, None)
-    os.environ.update(
-        {name: value for name, value in run.environment.items() if session.environment.get(name) != value}
-    )
+    for name, value in run.environment.items():
+        if value != (before := session.environment.get(name)):
+            now = os.environ.get(name, "")
+            # `setup` may have added to the old value, as to PATH.
+            os.environ[name] = now.replace(before, value, 1) if before and before in now else value
 
 
 def _take_share(submission: Submission, task: Task) -> None:
