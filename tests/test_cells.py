@@ -61,6 +61,7 @@ MISTAKES = {
     "%%slurm\nprint(lock)": "lock cannot be sent",
     "%%slurm --max-epochs 1\nx = 1": "of a Lightning fit only",
     "%%slurm --check --mem 2 GB --session false\nif values: total = 1\ntotl": "name 'totl' is not defined",
+    "%slurm_session start --preload numpy,helper": "helper is your own code",
     "%slurm_session strat": "Did you mean start?",
 }
 
@@ -71,6 +72,7 @@ def test_a_cell_reads_the_notebook_and_brings_back_what_is_asked(kernel):
         "import dataclasses, threading\nlock, values, name, total = threading.Lock(), [1, 2, 3], 'here', None\n"
         "@dataclasses.dataclass\nclass Config: total: int\ndef scale(): return len(name)"
     )
+    Path("helper.py").touch()
     for cell, expected in MISTAKES.items():
         assert expected in kernel.attempt(cell).error, cell
     assert not Path("slurm_runs").exists()

@@ -9,7 +9,7 @@ from notebook_slurm.client.session import Session
 from notebook_slurm.cluster import environment, settings
 from notebook_slurm.cluster.layout import plan
 from notebook_slurm.errors import UsageError
-from notebook_slurm.shipping import versions
+from notebook_slurm.shipping import snapshot, versions
 
 # They describe the kernel, read a job's settings as they are imported, or may start a GPU or threads.
 _NOT_PRELOADED = {versions.PYTHON, "IPython", "ipykernel", "ipywidgets", "ray", "tensorflow", "keras", "jax", "flax"}
@@ -36,6 +36,8 @@ def session(**options: Any) -> Session:
     for name in ("after", "check", "save_signal"):
         resolved.pop(name, None)
     plan(resolved, "fit")
+    for name in filter(snapshot.is_users_package, resolved.get("preload", [])):
+        raise UsageError(f"{name} is your own code, and runs would not see your edits to it; leave it out of preload.")
     folder, spec, resolved = submitting.plan("session", "session", resolved)
     if submitting.is_dry(folder, spec, resolved):
         return None  # type: ignore[return-value]

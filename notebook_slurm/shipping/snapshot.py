@@ -57,6 +57,11 @@ def is_users_module(name: str) -> bool:
     return isinstance(file, str) and os.path.isabs(file) and is_local(file)
 
 
+def is_users_package(name: str) -> bool:
+    """The same, of one that need not have been imported."""
+    return bool(_places(_find(name.partition(".")[0], [])))
+
+
 def import_paths() -> list[str]:
     return list(dict.fromkeys(path for path in map(os.path.abspath, sys.path) if is_local(path)))
 

@@ -32,11 +32,12 @@ def _loop_variables(frame: types.FrameType, line: int) -> Iterator[object]:
                 yield from (type(each).__name__ if hasattr(each, "__dict__") else each for each in values)
 
 
+def _is_users(frame: types.FrameType) -> bool:
+    is_entry_point = frame.f_globals.get("__package__") == "notebook_slurm.runtime"  # a __main__ too
+    return snapshot.is_users_module(frame.f_globals.get("__name__", "")) and not is_entry_point
+
+
 def of_caller() -> str:
     """A digest of the user's lines on the stack, and of the variables of the `for` loops around them."""
     frames = traceback.walk_stack(inspect.currentframe())
-    users = [each for each in frames if snapshot.is_users_module(each[0].f_globals.get("__name__", ""))]
-    users = [
-        each for each in users if each[0].f_globals.get("__package__") != "notebook_slurm.runtime"
-    ]  # a __main__ too
-    return verify.digest([[line, *_loop_variables(frame, line)] for frame, line in users])
+    return verify.digest([[line, *_loop_variables(frame, line)] for frame, line in frames if _is_users(frame)])
