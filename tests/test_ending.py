@@ -260,6 +260,7 @@ def test_a_wait_can_time_out_and_leaves_the_job_alone():
 
 def test_nothing_is_unpickled_from_someone_elses_folder(cluster):
     run = ns.submit(abs, -1).wait()
+    run.path.chmod(0o755)  # as its owner would, to share it
     as_admin(os.chown)(run.path, 12345, 12345)
     with pytest.raises(ns.UsageError, match="belongs to another user"):
         ns.attach(run.path).result()

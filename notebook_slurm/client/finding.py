@@ -35,7 +35,7 @@ def _all_runs() -> list[Run]:
     found = []
     for folder in index.folders(also_in=settings.root(settings.resolve({}))):
         # One that is damaged, or is still being submitted, must not hide the others.
-        with suppress(UsageError):
+        with suppress(UsageError, OSError):
             found.append(open_run(folder))
     return sorted(found, key=lambda run: run.tracker.history.spec.created)
 
