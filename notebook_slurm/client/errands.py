@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watcher import watcher
 from notebook_slurm.cluster import values
+from notebook_slurm.cluster.options import MEMORY
 from notebook_slurm.errors import NotebookSlurmError, SlurmError, UsageError
 from notebook_slurm.store import states, usage
 from notebook_slurm.views.summary import Summary
@@ -47,7 +48,7 @@ def refusals(summary: Summary) -> dict[str, str | None]:
 
 def _resume_with_more_memory(run: Run) -> str:
     submission, used = run.tracker.history.submission, usage.latest(run.tracker.folder)
-    name = next((name for name in ("mem", "mem_per_cpu", "mem_per_gpu") if name in submission.options), "mem")
+    name = next((name for name in MEMORY if name in submission.options), "mem")
     megabytes = values.megabytes(submission.options.get(name, 0))
     if not (megabytes := megabytes or int(used.memory / submission.nodes / 2**20 if used else 0)):
         raise UsageError('How much memory it had is not known; say how much it needs: run.resume(mem="64G").')

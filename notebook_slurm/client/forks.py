@@ -13,7 +13,7 @@ from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import UsageError
 from notebook_slurm.shipping.payload import Definition
 
-_KEPT = ("root", "checkpoint_every", "max_requeues")
+_KEPT = ("checkpoint_every", "max_requeues")
 _LIMITS = ("max_epochs", "max_steps")
 
 
@@ -50,13 +50,11 @@ def fork(parent: Run, model: Any, checkpoint: str | Path, lr: float | None, opti
     state, path = parent.state, parent.outputs.find(checkpoint)
     if path.is_dir():
         raise UsageError("A sharded checkpoint cannot be forked; fit again with ckpt_path.")
-    if state == "completed" and path.name == history.memos.get("result") and not call.keys() & _LIMITS:
+    is_at_end = state == "completed" and path.name == history.memos.get("result")
+    if is_at_end and not call.keys() & _LIMITS:
         raise UsageError(f"{parent.id} has trained to its end, so say how far the fork goes: max_epochs or max_steps.")
     step, epoch = _step_of(parent, path), parent.tracker.progress().latest.get("epoch", 0)
-    is_last = path.name == history.memos.get("result")
-    if 0 <= (call.get("max_steps") or -1) <= step or (
-        is_last and state == "completed" and 0 <= (call.get("max_epochs") or -1) < epoch
-    ):
+    if 0 <= (call.get("max_steps") or -1) <= step or (is_at_end and 0 <= (call.get("max_epochs") or -1) < epoch):
         raise UsageError(f"That limit counts from the start of {parent.id}, and is behind its step {step:,}.")
     unpacked, before = parent.outputs.unpack(), history.submission.options
     if model is None:

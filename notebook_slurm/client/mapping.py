@@ -9,7 +9,7 @@ from typing import Any
 from notebook_slurm.client import submitting
 from notebook_slurm.client.run import Run
 from notebook_slurm.cluster import jobs, settings, values
-from notebook_slurm.cluster.options import Options
+from notebook_slurm.cluster.options import Options, checked
 from notebook_slurm.errors import UsageError
 from notebook_slurm.store.folder import RunFolder, Spec, share
 from notebook_slurm.store.history import History
@@ -48,10 +48,7 @@ def map(
 ) -> list[Run]:
     """Call the function with each item, as one job array, `max_concurrent` at a time. Options are each item's."""
     name, items = submitting.name_of(function, "map"), _items(iterables)
-    try:
-        at_once = None if max_concurrent is None else values.count(max_concurrent)
-    except ValueError as error:
-        raise UsageError(f"max_concurrent takes {error}, not {max_concurrent!r}.") from None
+    at_once = checked("max_concurrent", max_concurrent, values.count)
     stem, spec, resolved = submitting.plan("function", name, settings.resolve(submitting.parse_call(options)))
     folders = [RunFolder(stem.path.with_name(f"{stem.id}-{index}")) for index in range(len(items))]
     if folders and resolved.get("dry_run"):

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 from notebook_slurm.cluster import environment, values
 from notebook_slurm.cluster.layout import plan
-from notebook_slurm.cluster.options import SBATCH, Options, asks_for_gpus, combine, flag, split_gres
+from notebook_slurm.cluster.options import MEMORY, SBATCH, Options, asks_for_gpus, combine, flag, split_gres
 from notebook_slurm.cluster.place import placed
 from notebook_slurm.store.history import History
 from notebook_slurm.views.summary import counted, until
 
-_MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 _TASKS = ("ntasks", "ntasks_per_node")
 _COUNTED = {
     "nodes",
@@ -21,7 +20,7 @@ _COUNTED = {
     "gres",
     "cpus_per_task",
     "cpus_per_gpu",
-    *_MEMORY,
+    *MEMORY,
 }
 _OF_NO_CONSEQUENCE = {
     "job_name",
@@ -56,7 +55,7 @@ def _cpus_per_node(session: History) -> int | None:
 
 
 def _bytes_per_node(options: Options, cpus: int, gpus: int) -> int:
-    counts = dict(zip(_MEMORY, (1, cpus, gpus), strict=True))
+    counts = dict(zip(MEMORY, (1, cpus, gpus), strict=True))
     return sum(values.megabytes(options.get(name, 0)) * count for name, count in counts.items()) << 20
 
 
@@ -93,7 +92,7 @@ def _too_large(session: History, kind: str, options: Options) -> str | None:
             return f"it needs {counted(needed, noun)}{' on a node' * (noun != 'node')}, and the session has {there}"
     if needs.gpus and needs.gpu_type not in ("", has.gpu_type):
         return f"it needs GPUs of type {needs.gpu_type}"
-    if not session.submission.local and any(options.get(name) not in (None, ours.get(name)) for name in _MEMORY):
+    if not session.submission.local and any(options.get(name) not in (None, ours.get(name)) for name in MEMORY):
         memory = _bytes_per_node(ours, cpus or 1, has.gpus_per_node) or session.memos.get("share", [0, 0])[1]
         if not 0 < _bytes_per_node(options, needed_cpus, needs.gpus_per_node) <= memory:
             return "it needs more memory than the session is known to have"

@@ -12,7 +12,7 @@ from notebook_slurm.client import fitting, placing, searching, sizing, submittin
 from notebook_slurm.client.sweep import Sweep
 from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.cluster import values
-from notebook_slurm.cluster.options import Options
+from notebook_slurm.cluster.options import Options, checked
 from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.shipping import recipe
 
@@ -47,13 +47,6 @@ def form_of(trainable: Any) -> str:
             f"A trainable function takes one config ({error}); tune.with_parameters gives it more."
         ) from None
     return "function"
-
-
-def _number(name: str, value: Any, parse: Any) -> Any:
-    try:
-        return None if value is None else parse(value)
-    except ValueError as error:
-        raise UsageError(f"{name} takes {error}, not {value!r}.") from None
 
 
 def _module_work(kind: type, space: Mapping[str, Any], data: Any, trainer: Any, call: Options) -> dict[str, Any]:
@@ -117,14 +110,14 @@ def tune(
     if form == "class" and stop is None and scheduler is None:
         print("With no `stop` and no scheduler, each trial runs until its step() returns done=True.")
     work["tune_arguments"] |= {"stop": stop} | ({"checkpoint_at_end": True} if form == "class" else {})
-    cpus, gpus = _number("trial_cpus", trial_cpus, values.share), _number("trial_gpus", trial_gpus, values.share)
+    cpus, gpus = checked("trial_cpus", trial_cpus, values.share), checked("trial_gpus", trial_gpus, values.share)
     if cpus == 0:
         raise UsageError("A trial needs some CPU; trial_cpus may be a fraction, such as 0.5.")
     work["resources"], work["own_resources"] = sizing.of_trial(trainable, form, cpus, gpus)
-    work["max_concurrent"] = _number("max_concurrent", max_concurrent, values.count)
+    work["max_concurrent"] = checked("max_concurrent", max_concurrent, values.count)
     if work["resources"]["spreads"] and work["resources"]["trial_cpus"] is None:
         work["max_concurrent"] = work["max_concurrent"] or 1  # how many workers it will ask for is not known
-    work["samples"] = _number("samples", samples, values.count)
+    work["samples"] = checked("samples", samples, values.count)
     work["uses_ray"] = work["resources"]["spreads"] or "remote" in sizing.names_in(trainable)
     work["seed"] = random.getrandbits(32)
     resolved = placing.place("tune", call, lambda: sizing.allocate(call, work["resources"]))

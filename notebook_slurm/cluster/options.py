@@ -80,9 +80,10 @@ REFUSED = {
     "clusters": "submit from that cluster's own login node",
     "test_only": "use dry-run",
 }
+MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 # Ways to say one thing: a later layer that uses any of them replaces them all.
 _RIVALS = (
-    ("mem", "mem_per_cpu", "mem_per_gpu"),
+    MEMORY,
     ("ntasks", "ntasks_per_node"),
     ("cpus_per_task", "cpus_per_gpu"),
     ("gpus", "gpus_per_node", "gpus_per_task"),
@@ -153,6 +154,14 @@ def combine(*layers: Options) -> Options:
             combined["gres"] = split_gres(combined.get("gres") or "")[1]
         combined = {name: value for name, value in combined.items() if name not in replaced} | layer
     return {name: value for name, value in combined.items() if value is not None}
+
+
+def checked(name: str, value: object, parser: Parser) -> Any:
+    """For an argument that is not among the options."""
+    try:
+        return None if value is None else parser(value)
+    except ValueError as error:
+        raise UsageError(f"{name} takes {error}, not {value!r}.") from None
 
 
 def signal_name(value: object) -> str:

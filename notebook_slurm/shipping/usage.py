@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
-
 from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.index import state_folder
 
 _PICKLED_NAME = re.compile(rb"\x8c\x20([0-9a-f]{32})")
 
@@ -40,7 +39,7 @@ def folders_in(root: Path) -> list[RunFolder]:
 
 @contextmanager
 def _locked(how: int) -> Iterator[bool]:
-    state = platformdirs.user_state_path("notebook_slurm")
+    state = state_folder()
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (state / "data.lock").open("a+") as file:
         try:

@@ -92,7 +92,6 @@ class History:
         self.attempts_that_saved: set[int] = set()
         self.longest_save = 0.0
         self.highest_submission = 0
-        self.version = 0
         self._journals = [Follower(folder.requests), Follower(folder.events)]
         self._job_ids: dict[int, str] = {}
         self.refresh()
@@ -102,7 +101,6 @@ class History:
             for record in journal.records():
                 with suppress(LookupError, TypeError, AttributeError):  # a damaged record loses only itself
                     self._apply(record)
-                self.version += 1
         for number, submission in self.submissions.items():
             submission.job_id = self._job_ids.get(number)
 

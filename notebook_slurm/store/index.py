@@ -14,8 +14,12 @@ from notebook_slurm.store.folder import RunFolder
 _FIRST_FOLDER = os.path.realpath("/proc/self/cwd")
 
 
+def state_folder() -> Path:
+    return platformdirs.user_state_path("notebook_slurm")
+
+
 def _index_file() -> Path:
-    return platformdirs.user_state_path("notebook_slurm") / "roots.jsonl"
+    return state_folder() / "roots.jsonl"
 
 
 def roots() -> list[Path]:
@@ -47,7 +51,7 @@ def notebook() -> str:
 
 def _session_file() -> Path:
     name = hashlib.sha256(os.fsencode(notebook())).hexdigest()[:16]
-    return platformdirs.user_state_path("notebook_slurm") / "sessions" / name
+    return state_folder() / "sessions" / name
 
 
 def session() -> Path | None:

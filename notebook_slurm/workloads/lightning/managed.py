@@ -16,15 +16,19 @@ from notebook_slurm.workloads.lightning.writer import rank_states
 from notebook_slurm.workloads.state import verify
 
 
+def in_full_if_own(trainer: Any, path: Any) -> dict[str, bool]:
+    """`Trainer.fit`'s argument for loading the user's own checkpoint, whose hyperparameters may be objects."""
+    is_own = path and os.path.exists(path) and os.stat(path).st_uid == os.getuid()
+    return {"weights_only": False} if is_own and "weights_only" in inspect.signature(trainer.fit).parameters else {}
+
+
 def _fit(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
     """The arguments are `Trainer.fit`'s. The line's own checkpoint, if it has one, wins over `ckpt_path`."""
     trainer = internals.trainer
     arguments = inspect.signature(trainer.fit).bind(*args, **kwargs).arguments
     path = arguments["ckpt_path"] = line.resumes_from or arguments.get("ckpt_path")
     internals.leave_signals_and_resuming_to_us(path)
-    is_own = path and os.path.exists(path) and os.stat(path).st_uid == os.getuid()
-    if is_own and "weights_only" in inspect.signature(trainer.fit).parameters:
-        arguments["weights_only"] = False  # hyperparameters may be objects
+    arguments |= in_full_if_own(trainer, path)
     if line.resumes_from:
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
         warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")

@@ -1,8 +1,6 @@
 """A fit in small, for `check`: one batch of each kind and a checkpoint, on the CPU, writing only to scratch."""
 
 import importlib
-import inspect
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +8,7 @@ import torch
 
 from notebook_slurm.errors import did_you_mean
 from notebook_slurm.shipping import recipe
+from notebook_slurm.workloads.lightning.managed import in_full_if_own
 
 # They are about the job's hardware, or would put off the first step, the validation or the end.
 _LEFT_OUT = {"strategy", "plugins", "num_nodes", "sync_batchnorm", "profiler", "barebones", "fast_dev_run"}
@@ -66,11 +65,8 @@ def run(work: dict[str, Any], options: dict[str, Any], scratch: Path) -> str:
     arguments = _arguments(work["trainer"] | limits, lightning, scratch)
     arguments["callbacks"].insert(0, Brief())
     trainer = work.get("trainer_class", lightning.Trainer)(**arguments)
-    start = {"ckpt_path": (given := options.get("ckpt_path"))}
-    is_own = given and Path(given).exists() and Path(given).stat().st_uid == os.getuid()
-    if is_own and "weights_only" in inspect.signature(trainer.fit).parameters:
-        start["weights_only"] = False
-    trainer.fit(work.get("compiled", model), **work["data"], **start)
+    start = options.get("ckpt_path")
+    trainer.fit(work.get("compiled", model), **work["data"], ckpt_path=start, **in_full_if_own(trainer, start))
     if "one batch" not in tried:
         raise ValueError("the fit ended without training on a batch; is its loader empty, or its limit reached?")
 
