@@ -4,29 +4,51 @@ The calling process becomes the host `login`. The nodes `n1` and `n2` each have 
 processes and mounts. No host has a route to anything but the other two, and all of it ends with the caller.
 
     python -m tests.cluster COMMAND...      runs a command on the login host of a fresh cluster
-    python -m tests.cluster --ordinary-user PYTEST_ARGUMENTS...      runs tests whose jobs are not root's
 
-With TEST_CLUSTER_SLURM=FOLDER it runs the Slurm that tests/install-newer-slurm put there.
+This is the first test site. The second one (tests/second_site.py) builds on it.
 """
 
-import ctypes
-import functools
 import os
-import platform
+import shlex
 import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
-PACKAGES = "slurm-wlm munge iproute2 bindfs"
-ADDRESSES = {"login": "10.77.0.1", "n1": "10.77.0.11", "n2": "10.77.0.12"}
+from tests.public_python import PublicPython
+from tests.system import (
+    CHECKOUT,
+    IS_SECOND_SITE,
+    NEW_HOST_NAME,
+    NEW_MOUNTS,
+    NEW_NETWORK,
+    as_admin,
+    obstacle,
+    sh,
+    unshare,
+    until,
+)
+
+__all__ = [
+    "ADDRESSES",
+    "CHECKOUT",
+    "IS_SECOND_SITE",
+    "NODES",
+    "USERS",
+    "Cluster",
+    "as_admin",
+    "obstacle",
+    "sh",
+    "until",
+]
+
+# Only the second site ever boots n3, as the node of another cluster.
+ADDRESSES = {"login": "10.77.0.1", "n1": "10.77.0.11", "n2": "10.77.0.12", "n3": "10.77.0.13"}
 NODES = ("n1", "n2")
 DEFAULTS = {
     "ProctrackType": "proctrack/cgroup",
@@ -47,124 +69,14 @@ DEFAULTS = {
     "ClusterName": "test",
 }
 TOPOLOGY = """
-NodeName=n[1-2] CPUs=4 RealMemory=8000 Gres=gpu:2
+NodeName=n[1-2] NodeAddr=10.77.0.[11-12] CPUs=4 RealMemory=8000 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES MaxTime=2-00:00:00 PriorityTier=10 PreemptMode=OFF
 PartitionName=debug Nodes=ALL MaxTime=10 PriorityTier=10 PreemptMode=OFF
-PartitionName=scavenger Nodes=ALL MaxTime=1-00:00:00 PriorityTier=1 PreemptMode=REQUEUE
-PartitionName=spot Nodes=ALL MaxTime=1-00:00:00 PriorityTier=1 PreemptMode=CANCEL
+PartitionName=scavenger Nodes=ALL MaxTime=1-00:00:00 PriorityTier=1 PreemptMode=REQUEUE GraceTime={grace}
+PartitionName=spot Nodes=ALL MaxTime=1-00:00:00 PriorityTier=1 PreemptMode=CANCEL GraceTime={grace}
 """
 # They exist on the cluster's hosts alone.
 USERS = {"owner": 61001, "other": 61002}
-CHECKOUT = Path(__file__).resolve().parents[1]
-SYSTEM_PYTHON = "/usr/bin/python3"
-NEW_MOUNTS, NEW_HOST_NAME, NEW_NETWORK = 0x20000, 0x4000000, 0x40000000
-CACHING = "attr_timeout=30,entry_timeout=30,negative_timeout=30"
-
-
-def obstacle():
-    """Why this machine cannot host the cluster, or None."""
-    if os.geteuid() != 0:
-        return "the test cluster needs root"
-    if missing := [name for name in ("slurmctld", "slurmd", "munged", "ip", "bindfs") if not shutil.which(name)]:
-        return f"the test cluster needs {', '.join(missing)} (on Debian: apt-get install {PACKAGES})"
-    if not Path("/sys/fs/cgroup/freezer").is_dir():
-        return "the test cluster needs version 1 cgroups"
-    if subprocess.run(["unshare", "--net", "--pid", "--fork", "true"], capture_output=True).returncode:
-        return "the test cluster needs to make namespaces"
-    return None
-
-
-def until(condition, timeout=120, every=0.05):
-    """Wait for a condition, and return its value."""
-    give_up = time.monotonic() + timeout
-    while not (value := condition()):
-        if time.monotonic() > give_up:
-            where = condition.__code__ if hasattr(condition, "__code__") else None
-            raise TimeoutError(f"not true in {timeout} s: {where and f'{where.co_filename}:{where.co_firstlineno}'}")
-        time.sleep(every)
-    return value
-
-
-def sh(*words):
-    return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
-
-
-def unshare(namespaces):
-    if ctypes.CDLL(None, use_errno=True).unshare(namespaces):
-        raise OSError(ctypes.get_errno(), "unshare")
-    sh("mount", "--make-rprivate", "/")
-
-
-@contextmanager
-def acting_as(name):
-    """Every thread, and all that they start, is one of USERS. Only the saved id stays root's."""
-    groups, uid = os.getgroups(), USERS[name]
-    os.setgroups([uid])
-    os.setresgid(uid, uid, 0)
-    os.setresuid(uid, uid, 0)
-    try:
-        yield
-    finally:
-        os.setresuid(0, 0, 0)
-        os.setresgid(0, 0, 0)
-        os.setgroups(groups)
-
-
-def as_admin(method):
-    """Under `acting_as`, the calling thread alone is root for a while: `os.setresuid` would change the watcher too."""
-
-    def become(uid):
-        setresuid = {"x86_64": 117, "aarch64": 147}[platform.machine()]
-        if ctypes.CDLL(None, use_errno=True).syscall(setresuid, uid, uid, 0):
-            raise OSError(ctypes.get_errno(), "setresuid")
-
-    @functools.wraps(method)
-    def wrapper(*args, **kwargs):
-        if (uid := os.getuid()) == 0:
-            return method(*args, **kwargs)
-        become(0)
-        try:
-            return method(*args, **kwargs)
-        finally:
-            become(uid)
-
-    return wrapper
-
-
-class PublicPython:
-    """This checkout and this Python's packages, for users who may reach neither. It needs a mount namespace."""
-
-    def __init__(self, path):
-        self.checkout, self.packages = path / "checkout", path / "packages"
-        for source, target in ((CHECKOUT, self.checkout), (sys.prefix, self.packages)):
-            target.mkdir(parents=True)
-            sh("mount", "--bind", "--read-only", source, target)
-
-    @staticmethod
-    def obstacle():
-        version = "Python {}.{}.".format(*sys.version_info)
-        if not shutil.which(SYSTEM_PYTHON) or not sh(SYSTEM_PYTHON, "--version").startswith(version):
-            return f"ordinary users need {SYSTEM_PYTHON} to be {version}x, as the tests' own is"
-        return None
-
-    def make_environment(self, prefix):
-        """Returns its Python."""
-        sh(SYSTEM_PYTHON, "-m", "venv", "--without-pip", prefix)
-        libraries = Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
-        (prefix / libraries / "public.pth").write_text(f"{self.checkout}\n{self.packages / libraries}\n")
-        (prefix / "etc").mkdir()
-        for folder in ("share", "etc/jupyter"):
-            (prefix / folder).symlink_to(self.packages / folder)
-        python = prefix / "bin/python"
-        for pattern in ("nbslurm", "jupyter*", "batchspawner-*"):
-            for script in self.packages.glob(f"bin/{pattern}"):
-                body = script.read_text().partition("\n")[2]
-                (copy := prefix / "bin" / script.name).write_text(f"#!{python}\n{body}")
-                copy.chmod(0o755)
-        return python
-
-    def close(self):
-        sh("umount", "-l", self.checkout, self.packages)
 
 
 class Cluster:
@@ -175,42 +87,61 @@ class Cluster:
         self.cached = self.path / "cached"  # shared, but every host caches sizes and missing names, as on NFS
         self.small = self.path / "small"  # shared, and soon full
         self.homes = self.path / "homes"
-        self.settings = None
+        self.settings = None  # those that differ from DEFAULTS, once Slurm runs
         self._processes = {}
         self._become_login_host()
 
     def _become_login_host(self):
         unshare(NEW_MOUNTS | NEW_HOST_NAME | NEW_NETWORK)
         socket.sethostname("login")
-        for folder in (self.local, self.cached, self.small, self.path / "server"):
+        for folder in (self.local, self.small, *self._caches(), *map(self._server_of, self._caches())):
             folder.mkdir()
             folder.chmod(0o1777)
-        hosts = ["127.0.0.1 localhost", *(f"{address} {name}" for name, address in ADDRESSES.items())]
-        (self.path / "hosts").write_text("\n".join(hosts) + "\n")
-        sh("mount", "--bind", self.path / "hosts", "/etc/hosts")
+        sh("mount", "--bind", self._write_hosts("hosts", ADDRESSES), "/etc/hosts")
         sh("mount", "--bind", "/dev/null", "/etc/resolv.conf")
         sh("mount", "-t", "tmpfs", "-o", "size=32m", "none", self.small)
         # A node sees the mounts that are there when it boots.
         self.public_python = PublicPython(self.path / "public")
         self._add_users()
-        if build := os.environ.get("TEST_CLUSTER_SLURM"):
-            self._mount_slurm(Path(build).resolve())
         sh("ip", "link", "set", "lo", "up")
         sh("ip", "link", "add", "eth0", "address", "02:00:00:77:00:01", "type", "bridge")
         sh("ip", "address", "add", ADDRESSES["login"] + "/24", "dev", "eth0")
         sh("ip", "link", "set", "eth0", "up")
-        self._spawn("cache", "bindfs", "-f", "-o", CACHING, self.path / "server", self.cached)
-        until(self.cached.is_mount)
+        for folder in self._caches():
+            self._spawn(folder.name, *self._mounting(folder), "-f")
+            until(folder.is_mount)
         sh("mungekey", f"--keyfile={self.path}/munge.key")
         files = [f"--{name}-file={self.path}/munge.{name}" for name in ("key", "pid", "seed")]
         self._spawn("munge", "munged", "--foreground", "--force", f"--socket={self.path}/munge.socket", *files)
         until((self.path / "munge.socket").exists)
         os.environ["SLURM_CONF"] = str(self.path / "slurm.conf")
 
+    def _write_hosts(self, name, addresses):
+        lines = ["127.0.0.1 localhost", *(f"{address} {host}" for host, address in addresses.items()), ""]
+        (self.path / name).write_text("\n".join(lines))
+        return self.path / name
+
+    def _caches(self):
+        """The folders that each host mounts for itself, and for how many seconds it trusts what it has seen there."""
+        return {self.cached: 30}
+
+    def _server_of(self, folder):
+        return self.path / f"{folder.name}-server"
+
+    def _mounting(self, folder):
+        """The words that mount one of the caching folders on a host."""
+        options = ",".join(f"{kind}_timeout={self._caches()[folder]}" for kind in ("attr", "entry", "negative"))
+        return ["bindfs", "-o", options, self._server_of(folder), folder]
+
+    def _accounts(self):
+        """Each user's id and home."""
+        return {name: (uid, self.homes / name) for name, uid in USERS.items()}
+
     def _add_users(self):
+        accounts = self._accounts().items()
         added = {
-            "passwd": [f"{name}:x:{uid}:{uid}::{self.homes / name}:/bin/bash" for name, uid in USERS.items()],
-            "group": [f"{name}:x:{uid}:" for name, uid in USERS.items()],
+            "passwd": [f"{name}:x:{uid}:{uid}::{home}:/bin/bash" for name, (uid, home) in accounts],
+            "group": [f"{name}:x:{uid}:" for name, (uid, _) in accounts],
         }
         for name, lines in added.items():
             (self.path / name).write_text("\n".join([*Path("/etc", name).read_text().splitlines(), *lines, ""]))
@@ -233,10 +164,6 @@ class Cluster:
             (self.homes / name).mkdir(parents=True)
             os.chown(self.homes / name, uid, uid)
 
-    def _mount_slurm(self, build):
-        for link in (build / "programs").iterdir():
-            sh("mount", "--bind", "--read-only", link, "/" / link.readlink().relative_to(build))
-
     def as_user(self, name):
         """The words that run a command as one of USERS, with nothing of the caller's environment."""
         becoming = ["setpriv", f"--reuid={name}", f"--regid={name}", "--init-groups", "--reset-env"]
@@ -249,7 +176,8 @@ class Cluster:
     def _spawn(self, name, *command):
         with (self.path / f"{name}.log").open("a") as log:
             self._processes[name] = subprocess.Popen(
-                ["setpriv", "--pdeathsig", "KILL", *map(str, command)],
+                ["setpriv", "--regid=0", "--clear-groups", "--pdeathsig", "KILL", *map(str, command)],
+                cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -263,24 +191,17 @@ class Cluster:
 
     @as_admin
     def configure(self, **settings):
-        """Run with these lines in slurm.conf, starting afresh if they are not the present ones."""
+        """Run with these lines in slurm.conf, starting afresh if they are not the present ones.
+
+        `GraceTime` goes on the partitions whose jobs can be preempted.
+        """
+        settings = {name: value for name, value in settings.items() if value != DEFAULTS.get(name)}
         if settings == self.settings:
             return self
+        self.settings = None
         for name in (*NODES, "controller"):
             self.crash(name)
-        shutil.rmtree(self.path / "state", ignore_errors=True)
-        (self.path / "state").mkdir()
-        places = {
-            "AuthInfo": f"socket={self.path}/munge.socket",
-            "StateSaveLocation": self.path / "state",
-            "SlurmdSpoolDir": self.path / "state/%n",
-            "SlurmctldPidFile": self.path / "state/controller.pid",
-            "SlurmdPidFile": self.path / "state/%n.pid",
-            # Cgroups are named after job ids, and all clusters of this machine share them.
-            "FirstJobId": int.from_bytes(os.urandom(2)) * 1000 + 1,
-        }
-        lines = [f"{name}={value}" for name, value in (DEFAULTS | places | settings).items()]
-        (self.path / "slurm.conf").write_text("\n".join(lines) + TOPOLOGY)
+        self._write_configuration(self.path / "slurm.conf", self.path / "state", TOPOLOGY, settings)
         (self.path / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
         limits = ("CgroupPlugin=cgroup/v1", "ConstrainRAMSpace=yes", "ConstrainSwapSpace=yes", "")
         (self.path / "cgroup.conf").write_text("\n".join(limits))
@@ -290,6 +211,23 @@ class Cluster:
         self.await_idle()
         self.settings = settings
         return self
+
+    def _write_configuration(self, file, state, topology, settings):
+        """Write a slurm.conf, and empty the folder in which that cluster keeps its state."""
+        shutil.rmtree(state, ignore_errors=True)
+        state.mkdir()
+        places = {
+            "AuthInfo": f"socket={self.path}/munge.socket",
+            "StateSaveLocation": state,
+            "SlurmdSpoolDir": state / "%n",
+            "SlurmctldPidFile": state / "controller.pid",
+            "SlurmdPidFile": state / "%n.pid",
+            # Cgroups are named after job ids, and all clusters of this machine share them.
+            "FirstJobId": int.from_bytes(os.urandom(2)) * 1000 + 1,
+        }
+        settings = DEFAULTS | places | settings
+        topology = topology.format(grace=settings.pop("GraceTime", 0))
+        file.write_text("\n".join(f"{name}={value}" for name, value in settings.items()) + topology)
 
     @as_admin
     def start_controller(self):
@@ -301,12 +239,19 @@ class Cluster:
         self._processes["controller"].terminate()
         self._processes.pop("controller").wait()
 
+    def _node_mounts(self, node):
+        """The commands by which a booting node comes to see other files than the login host does."""
+        for folder in self._caches():
+            yield ["umount", "-l", folder]
+            yield self._mounting(folder)
+        for folder in ("/dev/shm", self.local):
+            yield ["mount", "-t", "tmpfs", "-o", "mode=1777", "none", folder]
+
     @as_admin
     def boot(self, node):
         script = f"""
             hostname {node}
-            umount -l {self.cached}; bindfs -o {CACHING} {self.path}/server {self.cached}
-            for folder in /dev/shm {self.local}; do mount -t tmpfs -o mode=1777 none $folder; done
+            {" && ".join(shlex.join(map(str, words)) for words in self._node_mounts(node))} || exit
             until ip link show eth0 >/dev/null 2>&1; do sleep 0.02; done
             ip link set lo up; ip address add {ADDRESSES[node]}/24 dev eth0; ip link set eth0 up
             slurmd -D -b -N {node} &
@@ -326,7 +271,7 @@ class Cluster:
     @as_admin
     def crash(self, name):
         """As a power cut would: its cable goes first, so that its peers hear nothing."""
-        if name in NODES and name in self._processes:
+        if name in ADDRESSES and name in self._processes:
             init = self._init_of(name)
             sh("ip", "link", "delete", f"to-{name}")
             init.kill()
@@ -362,6 +307,7 @@ class Cluster:
         """Take the nodes for a moment, from a partition of higher priority."""
         sh("sbatch", "-p", "main", "-N", nodes, "--exclusive", "-o", "/dev/null", "--wrap", "true")
 
+    @as_admin
     def lift_hold(self, job_id):
         """Skip the two minutes for which Slurm holds a job that it has requeued."""
         until(lambda: sh("squeue", "-h", "-j", job_id, "-o", "%T %r") == "PENDING BeginTime", every=0.1)
@@ -370,6 +316,7 @@ class Cluster:
         until(lambda: time.time() > requeued + 1.1)
         sh("scontrol", "update", f"JobId={job_id}", "StartTime=now")
 
+    @as_admin
     def clear(self):
         if self.settings is not None and (jobs := self.jobs()):
             subprocess.run(["scancel", "--signal=KILL", "--full", *jobs], capture_output=True)
@@ -378,38 +325,20 @@ class Cluster:
         for path in self.small.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
+    @as_admin
     def close(self):
         for name in [*NODES, *self._processes]:
             self.crash(name)
-        sh("umount", "-l", self.cached, self.small)
+        sh("umount", "-l", *self._caches(), self.small)
         self.public_python.close()
         sh("umount", "-l", "/etc/passwd", "/etc/group", "/etc/shadow")
         shutil.rmtree(self.path, ignore_errors=True)
         del os.environ["SLURM_CONF"]
 
 
-def pytest_as_ordinary_user(arguments):
-    """Runs pytest in a Python that the user can read. conftest.py becomes the user for the body of each test."""
-    if why := PublicPython.obstacle():
-        return why
-    unshare(NEW_MOUNTS)
-    with tempfile.TemporaryDirectory(prefix="tests-", dir="/var/tmp") as name:
-        (folder := Path(name)).chmod(0o755)
-        public = PublicPython(folder)
-        try:
-            python = public.make_environment(folder / "environment")
-            command = [python, "-m", "pytest", f"--basetemp={folder}/tmp", "-p", "no:cacheprovider", *arguments]
-            environment = os.environ | {"TEST_CLUSTER_USER": "owner", "PYTHONPATH": ""}
-            return subprocess.call(command, cwd=public.checkout, env=environment)
-        finally:
-            public.close()
-
-
 if __name__ == "__main__":
     if why := obstacle():
         sys.exit(why)
-    if sys.argv[1:2] == ["--ordinary-user"]:
-        sys.exit(pytest_as_ordinary_user(sys.argv[2:]))
     cluster = Cluster()
     try:
         cluster.configure()

@@ -1,15 +1,20 @@
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import notebook_slurm as ns
 from notebook_slurm.cluster import settings, slurm
+from tests import awkward
 from tests import cluster as clusters
+from tests.cluster import IS_SECOND_SITE
+from tests.second_site import OBSTACLE_VARIABLE
 
 # Slurm otherwise lets a new job wait up to three seconds.
 QUICK = {"SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0,sched_interval=1"}
+SECOND_SITE = pytest.StashKey[awkward.AwkwardCluster]()
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
@@ -19,24 +24,62 @@ def require(obstacle):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(obstacle)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """On the second site, become the ordinary user before the tests are imported: libraries note who imports them."""
+    only_hands_out_tests = config.getoption("dist", "no") != "no" and not hasattr(config, "workerinput")
+    if IS_SECOND_SITE and not only_hands_out_tests:
+        config.add_cleanup((stack := ExitStack()).close)
+        config.stash[SECOND_SITE] = site = stack.enter_context(awkward.logged_in())
+        config.option.basetemp = site.plain / "pytest"
+        os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(site.plain / "hypothesis")
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"any_cluster", "backend", "kernel"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    if why := os.environ.get(OBSTACLE_VARIABLE):
+        for item in items:
+            item.add_marker(pytest.mark.skip(reason=why))
+    elif not IS_SECOND_SITE:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("second_site")])
+        items[:] = [item for item in items if not item.get_closest_marker("second_site")]
+
+
+@pytest.fixture
+def as_root():
+    """A test that names this fixture is root on the second site too, and so are its other fixtures."""
+
+
+@pytest.fixture
+def user(request):
+    """Decides who runs the test. `workspace` asks for it, so it begins before the other fixtures and ends after."""
+    if IS_SECOND_SITE and {"as_root", "hub"} & set(request.fixturenames):
+        with awkward.being("root", 0):
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch, request):
+def workspace(user, tmp_path, monkeypatch, request):
     """An empty folder and a user with no settings. Without a cluster fixture, runs are local."""
     for name in [name for name in os.environ if name.startswith(settings.PREFIX)]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    if IS_SECOND_SITE:
+        site = request.config.stash[SECOND_SITE]
+        home, work = awkward.new_folder(site.home), awkward.new_folder(site.briefly_cached)
+        monkeypatch.setenv("HOME", str(home))
+    else:
+        home, work = tmp_path, tmp_path / "work"
+        work.mkdir()
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.setattr(settings, "kernel_defaults", {})
     if "any_cluster" not in request.fixturenames:
         monkeypatch.setenv("NOTEBOOK_SLURM_LOCAL", "true")
-    (work := tmp_path / "work").mkdir()
     monkeypatch.chdir(work)
     yield work
     monkeypatch.undo()
@@ -49,7 +92,10 @@ def workspace(tmp_path, monkeypatch, request):
 
 
 @pytest.fixture(scope="session")
-def hosts():
+def hosts(pytestconfig):
+    if IS_SECOND_SITE:
+        yield pytestconfig.stash[SECOND_SITE]
+        return
     require(clusters.obstacle())
     cluster = clusters.Cluster()
     yield cluster
@@ -71,7 +117,7 @@ def cluster(any_cluster):
 @pytest.fixture(params=["cgroup", "linuxproc"])
 def tracked_cluster(request, any_cluster):
     """With cgroups a signal reaches the task alone; with linuxproc, every descendant."""
-    return any_cluster(**({"ProctrackType": "proctrack/linuxproc"} if request.param == "linuxproc" else {}))
+    return any_cluster(ProctrackType=f"proctrack/{request.param}")
 
 
 @pytest.fixture(params=["slurm", "local"])
@@ -92,18 +138,16 @@ def kernel(workspace):
     started.close()
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    """For `python -m tests.cluster --ordinary-user`."""
-    if not (user := os.environ.get("TEST_CLUSTER_USER")):
-        return (yield)
-    folder, uid = item.funcargs["tmp_path"], clusters.USERS[user]
-    folder.parent.chmod(0o755)
-    clusters.sh("chown", "-R", f"{uid}:{uid}", folder)
-    with pytest.MonkeyPatch.context() as patch, clusters.acting_as(user):
-        for name, value in {"HOME": str(folder), "USER": user, "LOGNAME": user}.items():
-            patch.setenv(name, value)
-        return (yield)
+@pytest.fixture
+def kernel_in_job(cluster, workspace, monkeypatch):
+    """A kernel in a small job on a node. On the second site, it and the test work in a folder of `cluster.cached`."""
+    from tests.kernel import KernelInJob
+
+    if IS_SECOND_SITE:
+        monkeypatch.chdir(awkward.new_folder(cluster.cached))
+    started = KernelInJob()
+    yield started
+    started.close()
 
 
 @pytest.hookimpl(wrapper=True)

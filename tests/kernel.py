@@ -1,9 +1,20 @@
 """A real ipykernel, driven as a notebook drives it."""
 
+import json
+import queue
 import re
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from jupyter_client.manager import start_new_kernel
+from jupyter_client import AsyncKernelClient
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager, start_new_kernel
+
+from tests.system import sh
 
 MODEL_CELL = """
 import os, signal, time
@@ -108,3 +119,72 @@ class Kernel:
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+
+
+class KernelInJob(Kernel):
+    """Its process is the one task of a Slurm job, whose id is `job_id`. A restart takes a new job."""
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="kernel-"))
+        job = ["srun", "--partition=main", "--job-name=kernel", "--ntasks=1", "--cpus-per-task=1", "--mem=2G"]
+        # ipykernel would watch for its parent by an id that means nothing on the node.
+        kernel = ["env", "-u", "JPY_PARENT_PID", sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec = {"argv": job + kernel, "display_name": "In a job", "language": "python", "interrupt_mode": "message"}
+        (self.folder / "in-job").mkdir()
+        (self.folder / "in-job/kernel.json").write_text(json.dumps(spec))
+        # All hosts reach a socket in a folder, so nobody needs to know beforehand which node the job gets.
+        self.manager = KernelManager(
+            kernel_name="in-job",
+            kernel_spec_manager=KernelSpecManager(kernel_dirs=[str(self.folder)]),
+            connection_file=str(self.folder / "connection.json"),
+            transport="ipc",
+            ip=str(self.folder / "socket"),
+        )
+        self.manager.start_kernel()
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(timeout=120)
+        self._note_job()
+
+    def _note_job(self):
+        self.job_id = self.value("__import__('os').environ['SLURM_JOB_ID']")
+
+    def execute_notebook(self, path, **options):
+        """Run a notebook file's cells here, and return it with its outputs. The options are NotebookClient's."""
+        import nbclient
+        import nbformat
+
+        runner = nbclient.NotebookClient(nbformat.read(path, as_version=4), km=self.manager, **options)
+        runner.kc = AsyncKernelClient(connection_file=self.manager.connection_file)
+        runner.kc.load_connection_file()
+
+        async def connect_and_execute():
+            runner.kc.start_channels()
+            try:
+                await runner.kc.wait_for_ready(timeout=60)
+                return await runner.async_execute()
+            finally:
+                runner.kc.stop_channels()
+
+        try:
+            return nbclient.util.run_sync(connect_and_execute)()
+        finally:
+            # Our own client has heard it all too, and would miss what comes next if its queue stayed full.
+            with suppress(queue.Empty):
+                while True:
+                    self.client.get_iopub_msg(timeout=0.1)
+
+    def _end_job(self):
+        """Killing srun alone would leave the job running."""
+        sh("scancel", "--quiet", "--signal=KILL", self.job_id)
+
+    def kill_and_restart(self):
+        self._end_job()
+        self.manager.provisioner.process.wait()
+        super().kill_and_restart()
+        self._note_job()
+
+    def close(self):
+        self._end_job()
+        super().close()
+        shutil.rmtree(self.folder)
