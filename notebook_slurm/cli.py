@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import contextlib
 import dataclasses
 import json
 import math
@@ -45,7 +46,8 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     command("demo", "train a small model, with live progress and one requeue", on_run=False)
-    command("doctor", "check this machine, then a node with a tiny job; takes options such as -p", on_run=False)
+    doctor = command("doctor", "prove with small jobs that runs work here; takes options such as -p", on_run=False)
+    doctor.add_argument("--json", action="store_true", help="print a report that is safe to paste into a bug report")
     command("ls", "list your runs", on_run=False).add_argument("--json", action="store_true")
     command("show", "one run's state, metrics and history").add_argument("--json", action="store_true")
     log = command("logs", "what a run has printed")
@@ -156,14 +158,18 @@ def _run_script(words: list[str]) -> int:
     return 0
 
 
-def _doctor(options: Options) -> int:
-    from notebook_slurm.client import doctor
+def _doctor(options: Options, as_json: bool) -> int:
+    from notebook_slurm.client.doctor import examination, report
 
-    failed = False
-    for each in doctor.examine(options):
-        print(f"{each.verdict:<5} {each.subject:<14} {each.text}", flush=True)
-        failed |= each.verdict == "FAIL"
-    return int(failed)
+    found = []
+    # With --json the lines show the progress, and are no part of the report.
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        for each in examination.examine(options):
+            print(f"{each.verdict:<5} {each.subject:<14} {each.text}", flush=True)
+            found.append(each)
+    if as_json:
+        print(report.as_json(found, options))
+    return int(any(each.verdict == "FAIL" for each in found))
 
 
 def _clean(keys: list[str], older_than: str, is_confirmed: bool) -> None:
@@ -201,15 +207,15 @@ def _dispatch(words: list[str]) -> int:
         return _run_script(words[1:])
     options: Options = {}
     if words[:1] in (["requeue"], ["resume"], ["demo"], ["doctor"]):
-        others, options, switches = flags.parse(words, switches=["help"])
-        words = others + ["--help"] * bool(switches)
+        others, options, switches = flags.parse(words, switches=["help", "json"])
+        words = others + [f"--{switch}" for switch in switches]
     arguments = _parser().parse_args(words)
     if arguments.command == "demo":
         from notebook_slurm import demo
 
         demo.main(options)
     elif arguments.command == "doctor":
-        return _doctor(options)
+        return _doctor(options, arguments.json)
     elif arguments.command == "clean":
         _clean(arguments.runs, arguments.older_than, arguments.yes)
     elif arguments.command == "ls":

@@ -1,5 +1,6 @@
 """The errors that users see."""
 
+import sys
 from collections.abc import Iterable
 
 
@@ -20,6 +21,11 @@ class SlurmError(NotebookSlurmError):
 
 class RunFailed(NotebookSlurmError):
     """The run ended without a result. The message holds the cause and the job's traceback."""
+
+
+def warn(text: str) -> None:
+    """Tell the user something about a call that goes ahead all the same. A script's own output stays clean."""
+    print(text, file=sys.stderr)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 from notebook_slurm.cluster import options
 from notebook_slurm.errors import UsageError
 from notebook_slurm.runtime import link
+from notebook_slurm.store.metrics import frozen_number
 
 __all__ = ["log", "received", "steps"]
 
@@ -38,7 +39,7 @@ def log(*, step: int | None = None, **metrics: Any) -> None:
     values = {}
     for name, value in metrics.items():
         try:
-            values[name] = float(value.detach() if hasattr(value, "detach") else value)
+            values[name] = frozen_number(value)
         except (TypeError, ValueError, RuntimeError):
             raise UsageError(f"job.log takes single numbers, and {name} is {value!r:.60}.") from None
     if not current.counts_steps:

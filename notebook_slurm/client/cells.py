@@ -49,7 +49,7 @@ def _options(call: Options, trainers: list[dict[str, Any]]) -> Options:
     """A cell is one task, unless the options or its Trainer ask for more."""
     if parallel := next(filter(_is_parallel, trainers), None):
         options = placing.place("fit", call, lambda: devices.reconcile(parallel, call))
-        return combine(options, {"ntasks_per_node": plan(options, "fit").tasks_per_node})
+        return combine(options, {"ntasks_per_node": plan(options, "fit").tasks_per_node, "gpu_bind": None})
     accelerator = {
         name: value
         for name, value in next(iter(trainers), {}).items()

@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from notebook_slurm.cluster import environment, jobs
+from notebook_slurm.cluster import environment, job_script
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import RunFailed
 from notebook_slurm.store.folder import RunFolder, Spec
@@ -16,14 +16,15 @@ _ENTRY_POINT = "notebook_slurm.workloads.check"
 
 def require_pass(folder: RunFolder, spec: Spec, options: Options) -> None:
     began = time.monotonic()
-    # `setup` lines are meant for a node, and the job's interpreter may depend on them.
-    python = [spec.python] if options.get("setup") else jobs.interpreter(spec, options)
+    # `setup` lines and srun's plugins are meant for a node, and the job's interpreter may depend on them.
+    in_job = [*job_script.task_prefix(spec, options), options.get("python", spec.python)]
+    python = [spec.python] if options.keys() & {"setup", "srun_args"} else in_job
     variables = environment.for_job(spec, options) | {"CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg"}
     variables |= {"WANDB_MODE": "disabled"}
     with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
         report = Path(scratch, "report.json")
         done = subprocess.run(
-            ["env", "--", *python, "-P", "-X", "faulthandler", "-m", _ENTRY_POINT, folder.path, report],
+            [*python, "-P", "-X", "faulthandler", "-m", _ENTRY_POINT, folder.path, report],
             input=json.dumps(options),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -13,7 +13,7 @@ import psutil
 from notebook_slurm.client import finding
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watcher import watcher
-from notebook_slurm.cluster import jobs, settings, slurm
+from notebook_slurm.cluster import job_script, settings, slurm
 from notebook_slurm.errors import UsageError
 from notebook_slurm.shipping import usage
 from notebook_slurm.store import index, states
@@ -32,7 +32,7 @@ class Plan:
 
 
 def _roots() -> list[Path]:
-    return list(dict.fromkeys([settings.root(settings.resolve({})), *index.roots()]))
+    return index.roots(settings.default_root())
 
 
 def _folders() -> list[RunFolder]:
@@ -51,13 +51,21 @@ def _state(folder: RunFolder) -> str:
     return run.state if (run := _opened(folder)) else DAMAGED
 
 
+def _clusters_in_use() -> set[str | None]:
+    """Return this host's own cluster, as None, and the others on which a job may still be ending."""
+    recent = (run for run in map(_opened, _folders()) if run and (run.tracker.is_live or idle_seconds(run.path) < 3600))
+    return {None} | {run.tracker.history.submission.cluster for run in recent if run.tracker.is_on_slurm}
+
+
 def with_jobs() -> set[Path]:
     """The folders that a job may write to. A cancelled run's job may still be saving, and a damaged one's running."""
-    queue = slurm.queue() if slurm.is_present() else {}
-    folders = {script.parent.parent for script, job in queue.items() if job.state not in slurm.ENDED}
+    queues = [slurm.queue(cluster) for cluster in _clusters_in_use()] if slurm.is_present() else []
+    folders = {
+        script.parent.parent for queue in queues for script, job in queue.items() if job.state not in slurm.ENDED
+    }
     for process in psutil.process_iter(["cmdline"]):
-        if jobs.ENTRY_POINT in (words := process.info["cmdline"] or [])[:-1]:
-            folders.add(Path(words[words.index(jobs.ENTRY_POINT) + 1]))
+        if job_script.ENTRY_POINT in (words := process.info["cmdline"] or [])[:-1]:
+            folders.add(Path(words[words.index(job_script.ENTRY_POINT) + 1]))
     return folders
 
 
@@ -123,7 +131,7 @@ def plan(keys: Sequence[str], older_than: float) -> Plan:
             planned.remarks.append(f"Keeping {folder.id}, {span(idle_seconds(folder.path))} old: {reason}.")
         else:
             planned.runs[folder.path] = state
-    with usage.removing() as may_remove:
+    with usage.removing(_roots()) as may_remove:
         if may_remove:
             planned.data = _unused_data(folders, planned.runs)
         else:
@@ -145,7 +153,7 @@ def size(paths: Iterable[Path]) -> int:
 def carry_out(planned: Plan) -> list[str]:
     """Returns what was left after all, because of what happened since the plan was made."""
     left = []
-    with usage.removing() as is_alone:
+    with usage.removing(_roots()) as is_alone:
         reasons = _reasons_to_keep(folders := _folders())
         for path, state in planned.runs.items():
             folder = RunFolder(path)

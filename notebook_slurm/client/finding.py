@@ -33,7 +33,7 @@ def count_opened() -> int:
 
 def _all_runs() -> list[Run]:
     found = []
-    for folder in index.folders(also_in=settings.root(settings.resolve({}))):
+    for folder in index.folders(settings.default_root()):
         # One that is damaged, or is still being submitted, must not hide the others.
         with suppress(UsageError, OSError):
             found.append(open_run(folder))
@@ -57,7 +57,7 @@ def runs() -> list[Run]:
 def _by_key(key: str) -> Run:
     if "/" in key and (path := Path(key).expanduser().resolve()).is_dir():
         return open_run(RunFolder(path))
-    for folder in index.folders(also_in=settings.root(settings.resolve({}))):
+    for folder in index.folders(settings.default_root()):
         if folder.id == key:
             return open_run(folder)
     found = _all_runs()

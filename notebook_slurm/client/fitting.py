@@ -6,7 +6,7 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from notebook_slurm.client import devices, placing, submitting
+from notebook_slurm.client import devices, gpu_requests, placing, submitting
 from notebook_slurm.client.run import Run
 from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.cluster import settings
@@ -125,6 +125,8 @@ def submit_fit(model: Any, data: tuple[Any, ...], trainer: Any, call: Options, f
             return devices.reconcile(arguments, call)
 
     resolved = placing.place("fit", call, resolve)
+    if placing.IN_SESSION not in resolved:
+        resolved = gpu_requests.with_cpus_for_loaders(loaders or {"model": model}, resolved)
     for limit in (arguments.keys() & {"max_epochs", "max_steps"}) - call.keys():
         resolved.pop(limit, None)  # a default from the settings gives way to the Trainer
     if "save_signal" in call:

@@ -29,11 +29,10 @@ class Fork:
 
 
 def _step_of(parent: Run, path: Path) -> int:
-    if known := parent.tracker.history.checkpoints.get(path.name):
+    if (known := parent.tracker.history.checkpoints.get(path.name)) and path.resolve().is_relative_to(parent.path):
         return known.step
-    from notebook_slurm.shipping import results
-
-    return int(results.load_checkpoint(path, parent.outputs.definitions).get("global_step", 0))
+    # The job loads it in full, so this is also where a file that could run code is refused.
+    return int(parent.outputs.read_checkpoint(path).get("global_step", 0))
 
 
 def fork(parent: Run, model: Any, checkpoint: str | Path, lr: float | None, options: dict[str, Any]) -> Run:

@@ -8,7 +8,7 @@ from typing import Any
 
 from notebook_slurm.client import submitting
 from notebook_slurm.client.run import Run
-from notebook_slurm.cluster import jobs, settings, values
+from notebook_slurm.cluster import arrays, jobs, settings, values
 from notebook_slurm.cluster.options import Options, checked
 from notebook_slurm.errors import UsageError
 from notebook_slurm.store.folder import RunFolder, Spec, share
@@ -46,13 +46,13 @@ def _items(iterables: tuple[Iterable[Any], ...]) -> list[tuple[Any, ...]]:
 def map(
     function: Callable[..., Any], /, *iterables: Iterable[Any], max_concurrent: int | None = None, **options: Any
 ) -> list[Run]:
-    """Call the function with each item, as one job array, `max_concurrent` at a time. Options are each item's."""
+    """Call the function with each item, as a job array, `max_concurrent` at a time. Options are each item's."""
     name, items = submitting.name_of(function, "map"), _items(iterables)
     at_once = checked("max_concurrent", max_concurrent, values.count)
     stem, spec, resolved = submitting.plan("function", name, settings.resolve(submitting.parse_call(options)))
     folders = [RunFolder(stem.path.with_name(f"{stem.id}-{index}")) for index in range(len(items))]
     if folders and resolved.get("dry_run"):
-        print(jobs.array_script(folders[0], spec, resolved, len(items), at_once))
+        print(arrays.first_script(folders, spec, resolved, at_once))
     if not folders or resolved.get("dry_run"):
         return []
     spec.index = 0
@@ -65,7 +65,7 @@ def map(
             if resolved["local"]:
                 _start_locally(folders, spec, resolved, at_once or len(os.sched_getaffinity(0)))
             else:
-                jobs.submit_array(folders, spec, resolved, at_once)
+                arrays.submit(folders, spec, resolved, at_once)
         except BaseException:
             for folder in folders[1:]:
                 shutil.rmtree(folder.path, ignore_errors=True)

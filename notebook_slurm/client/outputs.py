@@ -8,7 +8,7 @@ from typing import Any
 
 from notebook_slurm.errors import RunFailed, UsageError
 from notebook_slurm.private.torch import uncompiled
-from notebook_slurm.shipping import payload, results, snapshot, versions
+from notebook_slurm.shipping import payload, results, snapshot, untrusted
 from notebook_slurm.shipping.payload import Definition
 from notebook_slurm.store import checkpoints
 from notebook_slurm.store.history import History
@@ -28,7 +28,6 @@ class Outputs:
         self.weights_as_submitted: str | None = None
 
     def unpack(self) -> payload.Payload:
-        versions.require_same_python(self._history.spec.versions, "Open the run in a kernel of that version.")
         with snapshot.borrowed(self._folder.code):
             # Globals of its own, so that none of the notebook's names is touched.
             return payload.load(self._folder, {"__name__": "__main__"})
@@ -58,6 +57,12 @@ class Outputs:
             raise UsageError(f"{path} belongs to another user, so it is not loaded.")
         return path
 
+    def read_checkpoint(self, path: Path) -> dict[str, Any]:
+        # A ModelCheckpoint may keep its best file anywhere.
+        is_own = untrusted.is_from_own_run(path) or str(path) == self._history.memos.get("best")
+        with snapshot.borrowed(self._folder.code):
+            return results.load_checkpoint(path, self.definitions, is_own or untrusted.trusts_every_file())
+
     def load(self, model: Any, checkpoint: str | Path) -> Any:
         from notebook_slurm.client import weights
 
@@ -70,8 +75,7 @@ class Outputs:
             model = self.model
         if not hasattr(model, "load_state_dict"):
             raise UsageError(f'load takes a model first, not {model!r:.40}: run.load(checkpoint="best").')
-        with snapshot.borrowed(self._folder.code):
-            loaded = results.load_checkpoint(path, self.definitions)
+        loaded = self.read_checkpoint(path)
         if "objects" in loaded and "state_dict" not in loaded:
             if "model" not in loaded["objects"]:
                 raise UsageError(f"{path.name} holds no model: name it in job.steps(..., model=model).")
@@ -102,7 +106,7 @@ class Outputs:
     def unpickle(self, path: Path) -> Any:
         with snapshot.borrowed(self._folder.code):
             try:
-                return results.load(path, self.definitions)
+                return results.load(path, self.definitions, payload.recompiler_for(self._folder))
             except (FileNotFoundError, EOFError, pickle.UnpicklingError, IndexError) as error:
                 raise UsageError(f"{path} or its payload is missing or damaged ({error}).") from error
 

@@ -20,14 +20,14 @@ IN_SESSION = "in_session"  # among a run's options, until it is queued
 
 def current() -> Session | None:
     # A run that submitted to its own session would wait for itself.
-    if (path := index.session()) is None or "TORCHELASTIC_RUN_ID" in os.environ:
+    if (path := index.session(settings.default_root())) is None or "TORCHELASTIC_RUN_ID" in os.environ:
         return None
     with suppress(UsageError):
         found = finding.attach(finding.open_run(RunFolder(path)))
         if isinstance(found, Session) and found.is_open:
             return found
         print(f"{found.id} has ended: {found.tracker.history.memos.get('closed') or found.tracker.status.state}.")
-    index.set_session(None)
+    index.set_session(None, settings.default_root())
     return None
 
 
@@ -45,7 +45,11 @@ def _say(session: Session, why: str) -> None:
 
 def place(kind: str, call: Options, resolve: Callable[[], Options]) -> Options:
     """The run's options, as `resolve` makes them: on top of the session's if it then fits there."""
-    wants_one = index.session() and settings.resolve(call).get("session", True) and not call.get("dry_run")
+    wants_one = (
+        index.session(settings.default_root())
+        and settings.resolve(call).get("session", True)
+        and not call.get("dry_run")
+    )
     if not wants_one or (session := current()) is None:
         return resolve()
     history, why = session.tracker.history, None

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from notebook_slurm.cluster import environment, values
+from notebook_slurm.cluster import secrets, values
 from notebook_slurm.cluster.layout import plan
 from notebook_slurm.cluster.options import MEMORY, SBATCH, Options, asks_for_gpus, combine, flag, split_gres
 from notebook_slurm.cluster.place import placed
@@ -24,6 +24,7 @@ _COUNTED = {
 }
 _OF_NO_CONSEQUENCE = {
     "job_name",
+    "gpu_bind",
     "comment",
     "mail_type",
     "mail_user",
@@ -38,7 +39,15 @@ _OF_ONE_JOB = {"job_name", "hold", "begin", "dependency", "deadline"}
 
 def allocation(options: Options) -> Options:
     """The options that a run takes over from a session or from its parent."""
-    kept = (SBATCH.keys() - _OF_ONE_JOB) | {"setup", "python", "wrapper", "local"}
+    kept = (SBATCH.keys() - _OF_ONE_JOB) | {
+        "setup",
+        "python",
+        "wrapper",
+        "local",
+        "sbatch_args",
+        "srun_args",
+        "interface",
+    }
     return {name: value for name, value in options.items() if name in kept}
 
 
@@ -111,7 +120,7 @@ def misfit(
         return "its --gres is not the session's"
     if "python" not in theirs and python != session.spec.python:
         return "the session has another Python"
-    if changed := environment.changed_secrets(withheld, session.memos["secrets"], salt=str(session.spec.created)):
+    if changed := secrets.changed(withheld, session.memos["secrets"], salt=str(session.spec.created)):
         return f"{changed[0]} has been set since the session began, and a secret cannot be passed on through a file"
     deadline = session.attempt and session.attempt.deadline
     if call.get("time") and deadline and not 0 < values.seconds(call["time"]) <= deadline - time.time():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from notebook_slurm.client import controls
 from notebook_slurm.client.run import Run
-from notebook_slurm.cluster import turns
+from notebook_slurm.cluster import settings, turns
 from notebook_slurm.errors import RunFailed
 from notebook_slurm.store import index, states
 
@@ -46,12 +46,12 @@ class Session(Run):
 
     def use(self) -> None:
         """Send this notebook's runs to it."""
-        index.set_session(self.path)
+        index.set_session(self.path, settings.default_root())
 
     def stop(self) -> None:
         """Free the nodes. A run that is in it, or waits for it, goes on as a job of its own."""
-        if index.session() == self.path:
-            index.set_session(None)
+        if index.session(settings.default_root()) == self.path:
+            index.set_session(None, settings.default_root())
         if self.state not in states.LIVE:
             return
         self.tracker.folder.require_own()

@@ -6,7 +6,7 @@ from typing import Any
 
 from notebook_slurm.client import placing, room, submitting
 from notebook_slurm.client.session import Session
-from notebook_slurm.cluster import environment, settings
+from notebook_slurm.cluster import secrets, settings
 from notebook_slurm.cluster.layout import plan
 from notebook_slurm.errors import UsageError
 from notebook_slurm.shipping import snapshot, versions
@@ -48,7 +48,7 @@ def session(**options: Any) -> Session:
     resolved.setdefault("preload", _notebooks_libraries())
     spec.import_paths = []
     with submitting.building(folder):
-        folder.add_request("memo", key="secrets", value=environment.tags(spec.withheld, salt=str(spec.created)))
+        folder.add_request("memo", key="secrets", value=secrets.tags(spec.withheld, salt=str(spec.created)))
         started = submitting.queue(folder, spec, resolved)
     assert isinstance(started, Session)
     started.use()

@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from notebook_slurm.client import checking, execution, placing
+from notebook_slurm.client import checking, execution, gpu_requests, placing
 from notebook_slurm.client.finding import attach, open_run
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watcher import watcher
-from notebook_slurm.cluster import environment, jobs, settings
+from notebook_slurm.cluster import environment, job_script, jobs, settings
 from notebook_slurm.cluster import options as option_rules
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.cluster.place import placed
@@ -43,8 +43,8 @@ def plan(kind: str, default_name: str, options: Options) -> tuple[RunFolder, Spe
         raise UsageError(f"chdir is {options['chdir']}, which is not a folder.")
     if "after" in options:
         options["after"] = [str(_awaited(each).path) for each in options["after"]]
-    jobs.script(folder, spec, options, 1)
     spec.environment, spec.withheld = environment.recordable(environment.inherited(options["local"]))
+    job_script.text(folder, spec, options, 1)
     spec.import_paths = snapshot.import_paths()
     spec.cell = execution.current
     return folder, spec, options
@@ -63,13 +63,13 @@ def _awaited(key: Any) -> Run:
 
 def is_dry(folder: RunFolder, spec: Spec, options: Options) -> bool:
     if options.get("dry_run"):
-        print(jobs.script(folder, spec, options, 1))
+        print(job_script.text(folder, spec, options, 1))
     return bool(options.get("dry_run"))
 
 
 def _remove_data(folder: RunFolder, written: list[Path]) -> None:
     """Unless another process has come to use it; `nbslurm clean` takes what is left."""
-    with suppress(OSError), usage.removing() as may_remove:
+    with suppress(OSError), usage.removing([folder.path.parent]) as may_remove:
         used = usage.names_in(usage.folders_in(folder.path.parent))
         for path in written:
             if may_remove and path.name not in used:
@@ -82,7 +82,7 @@ def building(folder: RunFolder) -> Iterator[DataFiles]:
     new_folders = [path for path in (folder.data, *folder.path.parents) if not path.exists()]
     with _submitting:
         try:
-            with usage.adding():
+            with usage.adding(folder.path.parent):
                 folder.create()
                 yield data
         except BaseException as error:
@@ -101,7 +101,7 @@ def finish(folder: RunFolder, spec: Spec, options: Options) -> None:
     folder.write_spec(spec)
     if options.get("check"):
         checking.require_pass(folder, spec, options)
-    index.remember(folder.path.parent)
+    index.remember(folder.path.parent, settings.default_root())
 
 
 def watched(folder: RunFolder) -> Run:
@@ -142,6 +142,7 @@ def packing(
         notebooks = [each for each in packed.definitions if not fork or each not in fork.definitions]
         for notice in redefined.notices(notebooks, packed.named):
             print(notice)
+        gpu_requests.name_cpu_variables(parts, options, spec.kind)
         size = folder.payload.stat().st_size
         if size + sum(data.sizes[path.name] for path in data.written) >= sizes.WORTH_SAYING:
             print(sizes.describe(parts, size + sum(data.sizes.values())))
@@ -213,13 +214,15 @@ def script(path: str | os.PathLike[str], /, *argv: object, **options: Any) -> Ru
         raise UsageError(f"Cannot read the script {file}: {error.strerror}.") from None
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{file} is not a Python script that can run: {error}.") from None
-    folder, spec, resolved = plan("script", file.stem, _resolve("script", options))
+    text = source.decode(errors="replace")
+    folder, spec, resolved = plan(
+        "script", file.stem, gpu_requests.with_a_task_per_gpu(text, _resolve("script", options))
+    )
     if is_dry(folder, spec, resolved):
         return None  # type: ignore[return-value]
     spec.argv = [str(file), *map(str, argv)]
     spec.import_paths = []
     with building(folder):
         folder.script.write_bytes(source)
-        text = source.decode(errors="replace")
         spec.origins, spec.saves = snapshot.take(folder.code, text, file.resolve().parent), _LOOP in text
         return queue(folder, spec, resolved)

@@ -149,7 +149,7 @@ class Tracker:
         with suppress(SlurmError):
             # Any other reason, or a much later start, is a hold that somebody asked for.
             if job.reason == "BeginTime" and (job.start or 0) < time.time() + _LONGEST_REQUEUE_HOLD:
-                slurm.lift_requeue_hold(job.id)
+                slurm.lift_requeue_hold(job.id, self.history.submission.cluster)
             self._lifted = attempt
 
     @property

@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 from notebook_slurm.client.tracker import Tracker
@@ -113,14 +114,18 @@ class Watcher:
         if not asked:
             return
         self._last_query = time.monotonic()
-        try:
-            queue = slurm.queue()
-        except SlurmError as error:
-            for tracker in asked:
-                tracker.stale = f"Slurm is not answering ({error})"
-            return
-        for tracker, number in asked.items():
-            tracker.observe(number, queue)
+        by_cluster: defaultdict[str | None, list[Tracker]] = defaultdict(list)
+        for tracker in asked:
+            by_cluster[tracker.history.submission.cluster].append(tracker)
+        for cluster, its_trackers in by_cluster.items():
+            try:
+                queue = slurm.queue(cluster)
+            except SlurmError as error:
+                for tracker in its_trackers:
+                    tracker.stale = f"Slurm is not answering ({error})"
+                continue
+            for tracker in its_trackers:
+                tracker.observe(asked[tracker], queue)
 
 
 watcher = Watcher()

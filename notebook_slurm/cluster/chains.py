@@ -47,7 +47,7 @@ def release(history: History, job: JobView | None) -> None:
     is_held_by_us = job and job.reason == "JobHeldUser" and "after" in options and not options.get("hold")
     if job and is_held_by_us and not history.attempts and not history.submission.session and not awaited(history):
         with suppress(SlurmError):
-            slurm.command("scontrol", "release", job.id)
+            slurm.command("scontrol", "release", job.id, cluster=history.submission.cluster)
 
 
 def _release_all(folders: Iterable[RunFolder]) -> None:
@@ -55,7 +55,7 @@ def _release_all(folders: Iterable[RunFolder]) -> None:
     for folder in folders:
         with suppress(NotebookSlurmError, ValueError):
             if not (history := History(folder)).submission.local:
-                release(history, queue().get(history.submission.job_key(folder)))
+                release(history, queue(history.submission.cluster).get(history.submission.job_key(folder)))
 
 
 def follow(folders: list[RunFolder], options: Options) -> None:

@@ -61,11 +61,14 @@ def parse(
         if value is None and parser in (values.switch, values.switch_or_text):
             given[name] = waiting.popleft() if waiting and waiting[0].lower() in ("true", "false") else True
             continue
-        if value is None and (not waiting or _is_flag(waiting[0])):
+        if value is None and (not waiting or (_is_flag(waiting[0]) and parser is not values.words)):
             raise UsageError(f"{flag(name)} needs a value.")
+        earlier = given.get(name, "")
         given[name] = expand(name, waiting.popleft() if value is None else value)
         if parser is values.memory and waiting and re.fullmatch(r"[KMGT]i?B", waiting[0]):
             given[name] = f"{given[name]}{waiting.popleft()}"
+        if parser is values.words:  # it may be repeated
+            given[name] = f"{earlier} {options.parse({name: given[name]}, spell=flag)[name]}".strip()
         if name == "setup":
             setup += options.parse({name: given[name]}, spell=flag)[name] or []
             given[name] = setup

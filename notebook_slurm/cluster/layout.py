@@ -1,5 +1,6 @@
 """How many nodes, tasks and GPUs a set of options comes to."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,8 @@ def _per_node(name: str, total: int, nodes: int) -> int:
 
 def plan(options: Options, kind: str) -> Layout:
     nodes = options.get("nodes", 1)
+    if "nodes" not in options and options.keys() >= {"ntasks", "ntasks_per_node"}:  # as sbatch works it out
+        nodes = math.ceil(options["ntasks"] / options["ntasks_per_node"])
     if nodes > 1 and options.get("local"):
         raise UsageError(f"A local run has one node, not {nodes}. Use --ntasks {nodes} for several processes.")
     tasks = options.get("ntasks_per_node")

@@ -1,5 +1,6 @@
 """Every option's name and kind of value, and how layers of options combine."""
 
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -27,6 +28,7 @@ SBATCH: dict[str, Parser] = {
         "contiguous hold no_requeue overcommit oversubscribe reboot requeue spread_job use_min_nodes",
         values.switch,
     ),
+    "clusters": values.single_name,
     **_each("exclusive nice no_kill propagate", values.switch_or_text),
     **_each(
         """account acctg_freq batch bb bbf begin chdir cluster_constraint comment constraint container
@@ -44,6 +46,8 @@ OURS: dict[str, Parser] = {
     **_each("checkpoint_every save_grace ray_timeout idle_timeout", values.duration),
     "setup": values.shell_lines,
     "wrapper": values.command,
+    **_each("sbatch_args srun_args", values.words),
+    "interface": values.single_name,
     "after": values.several,
     "preload": values.module_names,
     "max_requeues": values.whole_number,
@@ -77,9 +81,9 @@ REFUSED = {
     ),
     "signal": "the job needs it for the time limit; name a handler's signal with save-signal",
     "array": "ns.map makes an array",
-    "clusters": "submit from that cluster's own login node",
     "test_only": "use dry-run",
 }
+_WE_MUST_KNOW = {"nodes", "ntasks", "ntasks_per_node", "gpus", "gpus_per_node", "gpus_per_task", "clusters", "chdir"}
 MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 # Ways to say one thing: a later layer that uses any of them replaces them all.
 _RIVALS = (
@@ -95,6 +99,23 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _for_plugins(name: str, spell: Callable[[str], str]) -> str:
+    example = f"{spell('sbatch_args')}='{flag(name)}=VALUE'"
+    return (
+        f" An option of one of your site's plugins goes in {spell('sbatch_args')} or {spell('srun_args')}: {example}."
+    )
+
+
+def _require_not_ours(option: str, words: str, spell: Callable[[str], str]) -> None:
+    """Refuse extra words for Slurm that would change, behind our back, what the job is or where it writes."""
+    for word in shlex.split(words):
+        name = word[2:].partition("=")[0].replace("-", "_") if word.startswith("--") else SHORT.get(word[1:2], "")
+        if word.startswith("-") and name in REFUSED:
+            raise UsageError(f"{word} cannot go in {spell(option)}: {REFUSED[name]}.")
+        if word.startswith("-") and name in _WE_MUST_KNOW:
+            raise UsageError(f"{word} cannot go in {spell(option)}; give it as the option {spell(name)}.")
+
+
 def known(name: str, where: str = "", spell: Callable[[str], str] = str, also: Iterable[str] = ()) -> str:
     """The option's name with underscores, if there is such an option."""
     name = name.removeprefix("--").replace("-", "_")
@@ -105,6 +126,7 @@ def known(name: str, where: str = "", spell: Callable[[str], str] = str, also: I
         raise UsageError(
             f"Unknown option {spell(name)}{where}."
             + (hint or f" Options are sbatch's, in full, and {', '.join(map(spell, OURS))}.")
+            + ("" if hint and not name.startswith(("container", "image")) else _for_plugins(name, spell))
         )
     return name
 
@@ -120,6 +142,8 @@ def parse(given: Mapping[str, object], where: str = "", spell: Callable[[str], s
             raise UsageError(f"{spell(name)}{where} takes {error}, not {value!r}.") from None
         except OverflowError:
             raise UsageError(f"{spell(name)}{where} is too large.") from None
+    for name in options.keys() & {"sbatch_args", "srun_args"}:
+        _require_not_ours(name, options[name] or "", spell)
     for rivals in _RIVALS:
         used = [spell(name) for name in rivals if options.get(name) is not None]
         if len(used) > 1 and "ntasks" not in rivals:

@@ -1,7 +1,10 @@
 """Defaults and profiles from files, the environment and `%slurm_config`."""
 
+import functools
+import itertools
 import os
 import re
+import stat
 import sys
 import tomllib
 from collections.abc import Iterator
@@ -13,25 +16,34 @@ import platformdirs
 
 from notebook_slurm.cluster import options
 from notebook_slurm.cluster.options import Options
-from notebook_slurm.errors import UsageError, did_you_mean
+from notebook_slurm.errors import UsageError, did_you_mean, warn
+from notebook_slurm.store import index
 
 FILE_NAME = "notebook_slurm.toml"
 PREFIX = "NOTEBOOK_SLURM_"
+
+# What a file that someone else can write may set. The other options run code, or choose where data goes.
+_HARMLESS = (options.SBATCH.keys() - {"container", "chdir", "bb", "bbf", "mail_user", "nodefile"}) | {
+    *("name", "profile", "max_epochs", "max_steps", "checkpoint_every", "max_requeues", "save_grace", "save_signal"),
+    *("ray_timeout", "idle_timeout", "lift_requeue_hold", "interface"),
+}
 
 Layer = tuple[str, Options]  # where it was set, and what
 kernel_defaults: Options = {}
 _inherited: ContextVar[tuple[Layer, ...]] = ContextVar("inherited", default=())
 
 
+def _standing_files() -> list[Path]:
+    return [folder / FILE_NAME for folder in (Path("/etc"), Path(sys.prefix, "etc"), platformdirs.user_config_path())]
+
+
 def files() -> list[Path]:
-    # Jupyter names the notebook here, which still finds its folder after a %cd.
-    notebook = Path(os.environ.get("JPY_SESSION_NAME", ""))
+    notebook = Path(index.notebook())  # which still gives its folder after a %cd
     beside = notebook.parent if notebook.is_absolute() and notebook.is_file() else Path.cwd()
-    folders = (Path("/etc"), Path(sys.prefix, "etc"), platformdirs.user_config_path(), beside)
-    return [folder / FILE_NAME for folder in dict.fromkeys(folders)]
+    return list(dict.fromkeys([*_standing_files(), beside / FILE_NAME]))
 
 
-def _read(path: Path) -> tuple[Options, dict[str, Options]]:
+def _parse(path: Path) -> tuple[Options, dict[str, Options]]:
     try:
         table = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
@@ -55,13 +67,47 @@ def _read(path: Path) -> tuple[Options, dict[str, Options]]:
     }
 
 
+def _is_trusted(path: Path) -> bool:
+    """An admin chose the other files' places. Beside a notebook in a shared folder, anyone may have put one."""
+    if path in _standing_files():
+        return True
+    owners, mode = {path.lstat().st_uid, path.stat().st_uid}, path.stat().st_mode
+    return owners <= {os.getuid(), 0} and not mode & stat.S_IWOTH
+
+
+@functools.cache
+def _say_once_what_is_ignored(path: Path, names: tuple[str, ...]) -> None:
+    warn(
+        f"{path} can be changed by another user, so these of its settings are ignored: {', '.join(names)}."
+        f" If you trust them, copy them to {_standing_files()[-1]}."
+    )
+
+
+def _read(path: Path) -> tuple[Options, dict[str, Options]]:
+    """Return the file's defaults and its profiles."""
+    defaults, profiles = _parse(path)
+    every_layer = [defaults, *profiles.values()]
+    risky = sorted({name for layer in every_layer for name in layer} - _HARMLESS)
+    if risky and not _is_trusted(path):
+        _say_once_what_is_ignored(path, tuple(risky))
+        for layer, name in itertools.product(every_layer, risky):
+            layer.pop(name, None)
+    return defaults, profiles
+
+
 def profile_names() -> list[str]:
     return [name for path in files() for name in _read(path)[1]]
 
 
+def _cluster_from_environment() -> Options:
+    """Some sites make their users set this. A list of names, or "all", is meant for squeue."""
+    name = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+    return {"clusters": name} if re.fullmatch(r"[\w.-]+", name) and name != "all" else {}
+
+
 def layers(*calls: Layer) -> list[Layer]:
     """Every layer, weakest first. The chosen profile stands just below the layer that chose it."""
-    found: list[Layer] = [("built in", options.DEFAULTS)]
+    found: list[Layer] = [("built in", options.DEFAULTS), ("Slurm's variables", _cluster_from_environment())]
     profiles: dict[str, list[Layer]] = {}
     for path in files():
         defaults, defined = _read(path)
@@ -76,7 +122,7 @@ def layers(*calls: Layer) -> list[Layer]:
     found.append(("environment", options.parse(variables, spell=lambda name: PREFIX + name.upper())))
     found += [("%slurm_config", dict(kernel_defaults)), *_inherited.get(), *calls]
 
-    chooser = max((index for index, (_, layer) in enumerate(found) if "profile" in layer), default=None)
+    chooser = max((place for place, (_, layer) in enumerate(found) if "profile" in layer), default=None)
     if chooser is not None and (chosen := found[chooser][1]["profile"]) is not None:
         if chosen not in profiles:
             hint = did_you_mean(chosen, profiles) or f" Define [profiles.{chosen}] in {files()[-1]}."
@@ -117,3 +163,9 @@ def expanded(name: str, path: str) -> str:
 
 def root(resolved: Options) -> Path:
     return Path(expanded("root", str(resolved.get("root", options.DEFAULTS["root"])))).resolve()
+
+
+def default_root() -> Path:
+    """Return the root that the settings name, or the built-in one if theirs holds a variable that is not set."""
+    resolved = resolve({})
+    return root({} if "$" in os.path.expandvars(resolved.get("root", "")) else resolved)

@@ -5,10 +5,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.cluster import jobs, slurm
+from notebook_slurm.cluster import jobs, preemption, slurm
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import NotebookSlurmError, UsageError
-from notebook_slurm.store import states
+from notebook_slurm.store import last_words, states
 from notebook_slurm.store.folder import RunFolder, Spec
 from notebook_slurm.store.history import History
 
@@ -48,12 +48,15 @@ def why_ending(session: History, patience: float) -> str | None:
     give_up = time.monotonic() + patience
     while True:
         session.refresh()
-        cause = slurm.cause_in_log(session.submission.job_log(session.folder).read_text(errors="replace"))
-        cause = (
-            "cancelled" if session.verdict else cause or ("its session ended" if "closed" in session.memos else None)
-        )
-        if cause or time.monotonic() >= give_up:
-            return cause
+        log = last_words.tail(session.submission.job_log(session.folder))
+        if session.verdict:
+            return "cancelled"
+        if "closed" in session.memos and not slurm.cause_in_log(log):
+            return "its session ended"
+        if slurm.cause_in_log(log) or time.monotonic() >= give_up:
+            return (
+                None if session.submission.local else preemption.cause_of_sigterm(str(session.submission.job_id), log)
+            )
         time.sleep(0.05)
 
 

@@ -128,6 +128,20 @@ def command(value: object) -> str:
     return shlex.join(words)
 
 
+def words(value: object) -> str:
+    """Options for one of Slurm's commands, quoted as in a shell, which no shell ever runs."""
+    with suppress(ValueError):
+        if (typed := command(value)).lstrip("'").startswith("-"):
+            return typed
+    raise ValueError("options for Slurm, such as '--image=pytorch:24'")
+
+
+def single_name(value: object) -> str:
+    if not re.fullmatch(r"[\w.-]+", typed := str(value).strip()) or typed == "all" or isinstance(value, bool):
+        raise ValueError("one name")
+    return typed
+
+
 def shell_lines(value: object) -> list[str]:
     lines = value.splitlines() if isinstance(value, str) else value
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):

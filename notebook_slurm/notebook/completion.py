@@ -27,7 +27,7 @@ def _run_ids() -> list[str]:
     from notebook_slurm.cluster import settings
     from notebook_slurm.store import index
 
-    return [folder.id for folder in index.folders(also_in=settings.root(settings.resolve({})))]
+    return [folder.id for folder in index.folders(settings.default_root())]
 
 
 def _profiles() -> list[str]:

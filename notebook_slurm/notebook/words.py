@@ -1,6 +1,7 @@
 """A magic's line: Python expressions and options, side by side."""
 
 import inspect
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -35,6 +36,12 @@ def split(line: str) -> Iterator[str]:
             word = ""
     if word:
         yield word
+
+
+def _is_the_shells(name: str, reference: re.Match[str]) -> bool:
+    """In shell code `$PATH` is the shell's, whatever the notebook calls its data folder. `{PATH}` is the notebook's."""
+    set_before = re.search(rf"\bfor {name} in\b|\b{name}=.*(;|&&)", reference.string[: reference.start()])
+    return name in os.environ or name.startswith("SLURM_") or bool(set_before)
 
 
 class Line:
@@ -74,7 +81,8 @@ class Line:
         """Removes quotes, and fills in `$name` and `{expression}` outside single ones."""
 
         def is_unknown(match: re.Match[str]) -> bool:
-            return bool(match["name"]) and match["name"].partition(".")[0] not in self.namespace
+            name = (match["name"] or "").partition(".")[0]
+            return bool(name) and (name not in self.namespace or (option == "setup" and _is_the_shells(name, match)))
 
         def fill(match: re.Match[str]) -> str:
             if option in _TAKE_VARIABLES and is_unknown(match):

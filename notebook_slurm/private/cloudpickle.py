@@ -7,8 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-from cloudpickle.cloudpickle import _code_reduce, _make_skeleton_class, _make_skeleton_enum
+from cloudpickle.cloudpickle import (
+    _builtin_type,
+    _class_setstate,
+    _code_reduce,
+    _make_skeleton_class,
+    _make_skeleton_enum,
+)
 
+# A pickle calls the first to get `types.CodeType`, and the second to give a class its methods.
+BUILTIN_TYPE, FINISH_CLASS = _builtin_type, _class_setstate
 _ERASED_FILE_NAME = "<dynamic-code>"
 
 

@@ -7,11 +7,13 @@ import copy
 import csv
 import dataclasses
 import functools
-import importlib
+import importlib.util
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from notebook_slurm.errors import UsageError
 from notebook_slurm.private import torch as torch_private
 
 _RESULT_FIELDS = ("has_reset", "_update_count", "_forward_cache", "_computed")
@@ -52,7 +54,20 @@ def warm_up(family: str) -> None:
     results.to("cpu")
 
 
+def _load_deepspeed(path: Path) -> dict[str, Any]:
+    """DeepSpeed alone knows how to put its shards together. It does that on the CPU."""
+    if importlib.util.find_spec("deepspeed") is None:
+        raise UsageError(
+            f"{path} is DeepSpeed's checkpoint. To load it, install deepspeed in this kernel's environment."
+        )
+    from lightning.pytorch.utilities.deepspeed import convert_zero_checkpoint_to_fp32_state_dict
+
+    return convert_zero_checkpoint_to_fp32_state_dict(path, os.devnull)
+
+
 def load_sharded(path: Path) -> dict[str, Any]:
+    if any(path.glob("*/*_model_states.pt")):
+        return _load_deepspeed(path)
     from lightning.fabric.utilities.load import _load_distributed_checkpoint
     from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
 
@@ -121,6 +136,9 @@ class Internals:
             "_select_ckpt_path",
             lambda select, *args, **kwargs: checkpoint and select(*args, **kwargs),
         )
+
+    def read_checkpoints_with(self, load: Callable[[Any], dict[str, Any]]) -> None:
+        self._wrap(self.trainer.strategy, "load_checkpoint", lambda _, path, *args, **kwargs: load(path))
 
     def on_checkpoint_read(self, listener: Callable[[dict[str, Any]], None]) -> None:
         """Only the first: a callback may load others."""
@@ -279,6 +297,10 @@ class Internals:
         """None at the end of the epoch, and for a `training_step` that takes the iterator itself."""
         fetched = None if self.fetcher.done else next(self.fetcher, None)
         return fetched[0] if isinstance(fetched, tuple) else None
+
+    @property
+    def training_loaders(self) -> list[Any]:
+        return list(self._fit._combined_loader.flattened)
 
     @property
     def validation_loaders(self) -> list[Any]:

@@ -1,15 +1,21 @@
-"""Python's own way out, less the slow part."""
+"""Python's own way out, less the slow part, and multiprocessing's default start method."""
 
 import atexit
 import ctypes
 import gc
 import io
+import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Set
 from contextlib import suppress
 from typing import NoReturn
+
+
+def fork_by_default() -> None:
+    """Unlike `set_start_method`, this leaves the work free to set another."""
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined]
 
 
 def leave(status: int, libraries: Set[str]) -> NoReturn:

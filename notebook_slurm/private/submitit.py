@@ -22,7 +22,9 @@ class Refused(Exception):
     """sbatch gave no job id; the message is what it printed."""
 
 
-def sbatch_script(command: str, options: dict[str, Any], setup: list[str], warning_seconds: int) -> str:
+def sbatch_script(
+    command: str, options: dict[str, Any], extra_words: list[str], setup: list[str], warning_seconds: int
+) -> str:
     # sbatch reads a backslash as an escape even between single quotes.
     escaped = {
         name: value.replace("\\", "\\\\") if isinstance(value, str) else value for name, value in options.items()
@@ -37,13 +39,17 @@ def sbatch_script(command: str, options: dict[str, Any], setup: list[str], warni
         additional_parameters=escaped | {"signal": f"USR2@{warning_seconds}"},
         **no_defaults,
     )
+    if extra_words:
+        line = shlex.join(word.replace("\\", "\\\\") for word in extra_words)
+        script = script.replace("\n#SBATCH ", f"\n#SBATCH {line}\n#SBATCH ", 1)
     # Code in the job must not take itself for a submitit job, whose files it would look for.
     return script.replace("\nexport SUBMITIT_EXECUTOR=slurm\n", "\n")
 
 
 def sbatch(script: Path, cwd: str, environment: dict[str, str]) -> str:
     # Always exits with 0, since submitit would otherwise print sbatch's complaint into the notebook.
-    command = ["/bin/sh", "-c", '"$0" "$1" 2>&1; true', shutil.which("sbatch") or "sbatch", str(script)]
+    # It takes bash, because dash drops exported functions such as `module` from the environment.
+    command = ["bash", "-c", '"$0" "$1" 2>&1; true', shutil.which("sbatch") or "sbatch", str(script)]
     reply = CommandFunction(command, verbose=False, cwd=cwd, env=environment)()
     _, accepted, rest = reply.rpartition("Submitted batch job")
     if not accepted:

@@ -8,7 +8,7 @@ import operator
 import signal
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
@@ -31,11 +31,20 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def load_storage_where_possible(saved: bytes) -> Any:
-    """Stands in for STORAGE_LOADER, which fails on a GPU's storage where there is no GPU."""
+def load_storage(placement: Callable[[Any, str], Any], saved: bytes) -> Any:
+    """Stand in for STORAGE_LOADER, which puts a storage on the very GPU that it came from."""
     import torch
 
-    return torch.load(io.BytesIO(saved), None if torch.cuda.is_available() else "cpu", weights_only=False)
+    # This way of loading fills a storage only after it has been placed, so the device is noted first.
+    locations: list[str] = []
+    loaded = torch.load(io.BytesIO(saved), lambda empty, where: locations.append(where) or empty, weights_only=False)  # type: ignore[func-returns-value]
+    return typed(placement(untyped(loaded), locations[0]), loaded.dtype)
+
+
+def has_generated_kernels() -> bool:
+    """Return whether torch.compile's own backend, inductor, has compiled anything in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return bool(utilities and any(utilities.counters["inductor"].values()))
 
 
 def uncompiled(model: Any) -> Any:

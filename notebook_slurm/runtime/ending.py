@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from notebook_slurm.cluster import chains, local, slurm, turns
+from notebook_slurm.cluster import chains, local, preemption, slurm, turns
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import NotebookSlurmError, SlurmError
 from notebook_slurm.runtime.journal import Journal
-from notebook_slurm.store import checkpoints
+from notebook_slurm.store import checkpoints, states
 from notebook_slurm.store.history import History
 
 
@@ -61,6 +61,18 @@ def _requeue(journal: Journal, ending: Ending) -> None:
         _resubmit(journal, ending)
 
 
+def _end_within_grace_time(history: History, ending: Ending) -> None:
+    """Do now what Slurm would do once the grace time is over, since it may take an earlier exit for completion."""
+    job_id = history.attempts[-1].job_id
+    if not preemption.is_in_grace_time(job_id):
+        return
+    if preemption.will_be_requeued(job_id):
+        ending.outcome = "requeuing"
+    else:
+        status = states.after_interruption(history, ending.cause)
+        ending.outcome, ending.reason = status.state, status.reason
+
+
 def record(journal: Journal, ending: Ending) -> None:
     if ending.outcome not in ("requeuing", "terminated"):
         journal.note(f"{ending.outcome}: {ending.reason}".removesuffix(": "))
@@ -77,6 +89,8 @@ def conclude(journal: Journal, ending: Ending) -> int:
             ending.outcome, ending.reason = "paused", "SIGTERM, and it was not requeued; resume it to go on"
         elif cause != "cancelled":
             ending.outcome = "requeuing"
+    elif ending.outcome == "terminated" and ending.cause == preemption.PREEMPTED and history.spec.kind != "session":
+        _end_within_grace_time(history, ending)
     if ending.outcome == "requeuing" and history.verdict:
         ending.outcome = "terminated"
     if ending.outcome == "requeuing" and ending.cause == "time limit" and not _within_max_requeues(journal):

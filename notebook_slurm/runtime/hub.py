@@ -23,6 +23,10 @@ class Hub:
             if ranks is None or rank in ranks:
                 wire.send(type, **fields)
 
+    def own_address_for(self, role: str, rank: int) -> str:
+        """Return the address at which this member reached the hub."""
+        return str(self.members[role][rank].socket.getsockname()[0])
+
     def listen(self, timeout: float) -> Iterator[tuple[str, int, Message]]:
         """Who said what, ending with "left" for a member whose connection closed."""
         for key, _ in self._selector.select(timeout):

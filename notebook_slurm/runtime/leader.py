@@ -5,9 +5,10 @@ import socket
 import time
 from dataclasses import dataclass
 
-from notebook_slurm.cluster import slurm, values
+from notebook_slurm.cluster import preemption, slurm, values
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.runtime import ending as endings
+from notebook_slurm.runtime import network
 from notebook_slurm.runtime.agreement import Rounds
 from notebook_slurm.runtime.clock import Clock, slurm_deadline
 from notebook_slurm.runtime.ending import Ending
@@ -19,6 +20,7 @@ from notebook_slurm.runtime.saving import Save, Saver, SignalSaver, StepSaver
 from notebook_slurm.runtime.signals import Delivery, Signals
 from notebook_slurm.runtime.stacks import StackRequests
 from notebook_slurm.runtime.wire import Message
+from notebook_slurm.store import last_words
 from notebook_slurm.store.lines import Record
 from notebook_slurm.store.states import CANNOT_SAVE
 
@@ -64,7 +66,7 @@ class Leader:
             deadline = local_deadline if submission.local else slurm_deadline(journal)
         self._clock = Clock(journal, deadline)
 
-        self._meter, self._stacks = Meter(history), StackRequests(journal)
+        self._meter, self._stacks = Meter(journal), StackRequests(journal)
         self._shared: list[Message] = []
         self._requests_read = 0
         self._checkpoint_requests: list[str] = []
@@ -98,7 +100,7 @@ class Leader:
             elif time.monotonic() - began > (LAST_JOIN_SECONDS if self._terminated else JOIN_SECONDS):
                 self._kill_in(0)
             self._enforce_deadlines()
-        self._meter.write()
+        self._meter.finish()
         status = endings.conclude(self._journal, self._ending())
         self._hub.tell("supervisor", "exit", status=status)
 
@@ -119,13 +121,17 @@ class Leader:
                 if not self._history.can_save:
                     self._journal("memo", key="saves", value=True)
             case "share":
-                self._shared.append(message)
-                self._hub.tell("worker", **message)
+                self._share(message)
+            case "hello" if role == "supervisor" and rank == self._submission.tasks - 1:  # which is on the last node
+                address = self._hub.own_address_for(role, rank)
+                self._share({"type": "share", "key": network.FIRST_NODES_ADDRESS, "value": address})
             case "hello" if role == "worker":
                 for shared in self._shared:
                     self._hub.tell(role, ranks=[rank], **shared)
             case "usage" | "allocated":
                 self._meter.hear(rank, message)
+            case "outcome":
+                self._meter.hear_of_end(message)
             case "stacks":
                 self._stacks.hear(message["id"], rank, message["text"])
             case "relay":
@@ -137,6 +143,10 @@ class Leader:
             case "record":
                 self._journal(**message["record"])
 
+    def _share(self, message: Message) -> None:
+        self._shared.append(message)
+        self._hub.tell("worker", **message)
+
     def _signalled(self, name: str, rank: int) -> None:
         if name == "USR2":
             self._warned = True
@@ -146,7 +156,9 @@ class Leader:
             self._pass_on_outside_signal(name, rank)
         elif not self._terminated:
             self._terminated = True
-            self._intend(Intent("terminated", self._slurms_cause() or "SIGTERM"))
+            # Asking Slurm can take seconds, so a cause that is not plain from its log is settled after the save.
+            logged = slurm.cause_in_log(self._job_log())
+            self._intend(Intent("terminated", "SIGTERM" if logged in (None, "cancelled") else str(logged)))
             if self._submission.local:
                 self._kill_in(LOCAL_GRACE_SECONDS)
 
@@ -155,8 +167,24 @@ class Leader:
             return endings.cause_in_session(self._history)
         if self._submission.local:
             return "time limit" if time.time() > (self._attempt.deadline or float("inf")) - 1 else None
-        log = self._history.folder.job_log(self._submission.number)
-        return slurm.cause_in_log(log.read_text(errors="replace"))
+        return preemption.cause_of_sigterm(self._attempt.job_id, self._job_log())
+
+    def _job_log(self) -> str:
+        return last_words.tail(self._submission.job_log(self._history.folder))
+
+    def _settle_cause(self) -> None:
+        intent = self._intent
+        if intent and intent.cause == "SIGTERM":
+            intent.cause = self._slurms_cause() or "SIGTERM"
+        # A site may announce preemption with the signal that otherwise warns of the time limit.
+        is_warned_by_slurm = self._warned and not self._submission.local and not self._submission.session
+        if (
+            intent
+            and intent.cause == "time limit"
+            and is_warned_by_slurm
+            and preemption.is_in_grace_time(self._attempt.job_id)
+        ):
+            intent.outcome, intent.cause = "terminated", preemption.PREEMPTED
 
     def _pass_on_outside_signal(self, name: str, rank: int) -> None:
         """From `scancel --signal`, which every task gets."""
@@ -236,8 +264,8 @@ class Leader:
 
     def _saved(self, save: Save) -> None:
         self._clock.restart_interval()
-        if save.ends and self._intent and self._intent.cause == "SIGTERM":
-            self._intent.cause = self._slurms_cause() or "SIGTERM"
+        if save.ends:
+            self._settle_cause()
         cause = self._intent.cause if save.ends and self._intent else save.cause
         at = cause if save.step is None or self._history.spec.kind == "tune" else f"{cause} at step {save.step:,}"
         if save.error:
@@ -301,6 +329,8 @@ class Leader:
         if ranks.all_returned and not told and self._last_save is None:
             return ending("completed")
         if intent and (self._terminated or told or self._last_save):
+            if self._last_save is None:
+                self._settle_cause()
             if self._terminated and self._last_save is None and not told:
                 self._journal.note(f"{intent.cause}: ended without a new checkpoint")
             if intent.outcome == "stopped" and (failure := ranks.first_failure()) and not told:
@@ -309,8 +339,10 @@ class Leader:
         if told:
             return ending("requeuing", "checkpoint asked", "it exited after saving")
         if missing := [number for number, rank in enumerate(ranks.each) if not rank.joined]:
-            unseen = f"rank {missing[0]} never started; can its node see {self._history.folder.path}?"
-            return ending("failed", reason=unseen)
+            printed = last_words.of_ranks(self._history)[missing[0]]
+            why = last_words.find(slurm.of_last_start(self._job_log()), [printed], has_begun=False)
+            guess = f"can its node see {self._history.folder.path}?"
+            return ending("failed", reason=f"rank {missing[0]} never started: {why or guess}")
         if lost := [rank.host for rank in ranks.each if rank.exit is None]:
             self._journal.note(f"lost contact with {lost[0]}")
             return ending("requeuing", "node failure", f"lost contact with {lost[0]}")

@@ -4,12 +4,14 @@ import os
 import queue
 import signal
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from notebook_slurm.runtime import network
 from notebook_slurm.runtime.agreement import Gates, Order
 from notebook_slurm.runtime.task import Task, scratch_folder
 from notebook_slurm.runtime.wire import Message, Wire
@@ -62,6 +64,16 @@ class Link:
         self._deliveries: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._received: Counter[str] = Counter()
         self._publishing: threading.Thread | None = None
+
+    def own_address(self) -> str:
+        """Return this node's address on the network over which the job's nodes reach each other."""
+        address = str(self._wire.socket.getsockname()[0])
+        if self.history.submission.nodes == 1 or network.is_reachable_from_other_nodes(address):
+            return address
+        # This is the first node, and only a connection from another can show its address.
+        while network.FIRST_NODES_ADDRESS not in self.shared:
+            time.sleep(0.01)
+        return str(self.shared[network.FIRST_NODES_ADDRESS])
 
     def start(self) -> None:
         global current

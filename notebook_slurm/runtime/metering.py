@@ -1,13 +1,14 @@
 """Measures what the work uses: each supervisor its own task, and the leader the sum."""
 
 import os
-import subprocess
 import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
 
 from notebook_slurm.pace import Pace
+from notebook_slurm.runtime import gpus
+from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.runtime.task import Task, node_share
 from notebook_slurm.runtime.wire import Message, Wire
 from notebook_slurm.store import lines, usage
@@ -16,19 +17,28 @@ from notebook_slurm.store.outlines import Outlines
 
 _FIRST_SECONDS = 1
 _SECONDS = 5
-_GPU_QUERY = ["nvidia-smi", "--query-gpu=utilization.gpu,memory.used,memory.total", "--format=csv,noheader,nounits"]
+_IDLE_GPU_SECONDS = 120  # long enough for most work to load its data
 
 
 def _gpus() -> dict[str, float]:
-    """Empty where nvidia-smi is missing or cannot tell, as under MIG."""
-    with suppress(OSError, ValueError, KeyError, subprocess.SubprocessError):
-        table = subprocess.check_output(
-            [*_GPU_QUERY, f"--id={os.environ['CUDA_VISIBLE_DEVICES']}"], text=True, timeout=20, stderr=subprocess.STDOUT
-        )
-        rows = [map(float, row.split(",")) for row in table.splitlines()]
-        percent, used, total = map(sum, zip(*rows, strict=True))
-        return {"gpus_busy": percent / 100, "gpu_memory_used": used * 2**20, "gpu_memory": total * 2**20}
-    return {}
+    if not (readings := gpus.read()):
+        return {}
+    return {
+        "gpus_busy": sum(each.busy for each in readings),
+        "gpu_memory_used": sum(each.memory_used for each in readings),
+        "gpu_memory": sum(each.memory for each in readings),
+        "gpus_in_use": sum(each.is_in_use for each in readings),
+    }
+
+
+def _may_use_a_gpu() -> bool:
+    import psutil
+
+    for process in psutil.Process().children(recursive=True):
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):  # it has ended meanwhile
+            if gpus.has_driver_open(process.pid):
+                return True
+    return False
 
 
 def _processes() -> tuple[float, float]:
@@ -54,7 +64,7 @@ def measure_task(wire: Wire, history: History, task: Task) -> None:
                 now, (busy, memory) = time.monotonic(), _processes()
                 sample = {"cpus_busy": max(busy - busy_then, 0) / (now - then), "memory_used": memory}
                 sample |= _gpus() if task.local_rank == 0 and history.submission.gpus else {}
-                wire.send("usage", sample=sample)
+                wire.send("usage", sample=sample, has_gpu_driver=bool(history.submission.gpus) and _may_use_a_gpu())
                 then, busy_then = now, busy
             time.sleep(pace.wait)
 
@@ -64,28 +74,71 @@ def measure_task(wire: Wire, history: History, task: Task) -> None:
     threading.Thread(target=keep_measuring, name="metering", daemon=True).start()
 
 
+class IdleGpus:
+    """Tells the user, once, of GPUs that the job holds and has not been seen to use."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._most_in_use: dict[int, float] = {}  # by the rank that measures each node
+        self._has_opened_driver = False
+        self._has_reported = journal.history.spec.kind == "session"  # whose GPUs wait for runs
+
+    def hear(self, rank: int, in_use: float | None, has_driver_open: bool) -> None:
+        self._has_opened_driver |= has_driver_open
+        if in_use is not None:
+            self._most_in_use[rank] = max(self._most_in_use.get(rank, 0), in_use)
+
+    def report(self, when: str) -> None:
+        submission = self._journal.history.submission
+        is_measured = len(self._most_in_use) == submission.nodes
+        used = int(sum(self._most_in_use.values()))
+        if self._has_reported or used >= submission.gpus or (not is_measured and (used or self._has_opened_driver)):
+            return
+        self._has_reported = True
+        if used:
+            self._journal.note(f"only {used} of the job's {submission.gpus} GPUs had been seen in use {when}")
+        else:
+            advice = 'check for a device that was chosen on the login node, as "cpu"'
+            self._journal.note(f"the job holds GPUs, and none had been seen in use {when}; {advice}")
+
+
 class Meter:
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, journal: Journal) -> None:
+        self._history = history = journal.history
+        self._idle_gpus = IdleGpus(journal)
         attempt, before = history.attempts[-1], usage.latest(history.folder) or usage.Usage()
         self._usage = usage.Usage(attempt.time, attempt.number, gpus=history.submission.gpus)
         for total in ("cpu_seconds", "gpu_seconds", "busy_cpu_seconds"):
             setattr(self._usage, total, getattr(before, total))
         self._samples: dict[int, dict[str, float]] = {}
         self._heard: set[int] = set()
+        self._ends: list[Message] = []
 
     def hear(self, rank: int, message: Message) -> None:
         if message["type"] == "allocated":
             self._usage.cpus += message["cpus"]
             self._usage.memory += message["memory"]
             return
+        self._idle_gpus.hear(rank, message["sample"].pop("gpus_in_use", None), message["has_gpu_driver"])
         self._samples[rank] = message["sample"]
         self._heard.add(rank)
         if len(self._heard) == self._history.submission.tasks:
             self._heard.clear()
-            self.write()
+            self._write()
+            if time.time() - self._history.attempts[-1].time > _IDLE_GPU_SECONDS:
+                self._idle_gpus.report("so far")
 
-    def write(self) -> None:
+    def hear_of_end(self, outcome: Message) -> None:
+        self._ends.append(outcome)
+
+    def finish(self) -> None:
+        self._write()
+        # Samples can miss brief work, so a short run is judged by what its workers say of themselves.
+        idle = [end for end in self._ends if end["how"] == "returned" and not end["has_used_a_gpu"]]
+        if len(idle) == self._history.submission.tasks and self._history.spec.kind != "tune":
+            self._idle_gpus.report("while the work ran")
+
+    def _write(self) -> None:
         now, used = time.time(), self._usage
         for name in {name for sample in self._samples.values() for name in sample}:
             setattr(used, name, sum(sample.get(name, 0) for sample in self._samples.values()))

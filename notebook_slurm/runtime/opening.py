@@ -3,11 +3,15 @@
 import os
 import signal
 import socket
+import sys
 import time
 from itertools import takewhile
+from pathlib import Path
 from typing import NamedTuple
 
-from notebook_slurm.cluster import chains
+from notebook_slurm.cluster import chains, setup_lines
+from notebook_slurm.errors import UsageError
+from notebook_slurm.runtime import network
 from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.runtime.task import Task
 from notebook_slurm.store import checkpoints, states
@@ -75,6 +79,18 @@ def _explain_start(journal: Journal, task: Task, resumes: str | None) -> None:
     journal.note(f"{where}: {source}" if history.attempts else where)
 
 
+def _explain_python(journal: Journal) -> None:
+    history = journal.history
+    options, kernels = history.submission.options, history.spec.python
+    if unused := os.environ.get(setup_lines.UNUSED_PYTHON):
+        journal.note(
+            f"setup activates {unused}, which lacks notebook-slurm, so the work runs in the kernel's {kernels}."
+            " To use that environment, install notebook-slurm in it"
+        )
+    elif options.get("setup") and "python" not in options and Path(sys.executable).parent != Path(kernels).parent:
+        journal.note(f"the work runs in {sys.executable}, which setup activates")
+
+
 def open_attempt(journal: Journal, task: Task, submission: int) -> Ports | None:
     """None if there is nothing to run."""
     history = journal.history
@@ -83,10 +99,16 @@ def open_attempt(journal: Journal, task: Task, submission: int) -> Ports | None:
     if reason := _give_up(history):
         history.settle("failed", reason)
         return None
+    try:
+        address = network.meeting_address(task, history.submission)
+    except UsageError as error:
+        history.settle("failed", str(error))
+        return None
     resumes = _newest_whole_checkpoint(journal)
     _explain_start(journal, task, resumes)
+    _explain_python(journal)
     alone = history.submission.nodes == 1
-    ports = Ports(socket.create_server(("127.0.0.1" if alone else "", 0), backlog=4096), socket.socket())
+    ports = Ports(socket.create_server((address if alone else "", 0), backlog=4096), socket.socket())
     ports.torch.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     ports.torch.bind(("", 0))
     # Not through the journal's buffer: an attempt that cannot be recorded must not start.
@@ -97,7 +119,7 @@ def open_attempt(journal: Journal, task: Task, submission: int) -> Ports | None:
         restart=task.restart,
         job_id=task.job_id,
         nodes=task.nodes,
-        address="127.0.0.1" if alone else socket.gethostname(),
+        address=address,
         leader_port=ports.leader.getsockname()[1],
         torch_port=ports.torch.getsockname()[1],
         token=os.urandom(16).hex(),

@@ -5,6 +5,8 @@ import linecache
 import os
 import re
 import signal
+import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -23,17 +25,26 @@ def _kills_for_memory() -> str:
     return found[1] if found else ""
 
 
+def nameless_file() -> int:
+    """Return the descriptor of a new file on this node. conda's Pythons have no `os.memfd_create`."""
+    descriptor, path = tempfile.mkstemp()
+    os.unlink(path)
+    return descriptor
+
+
 class Postmortem:
-    """Made before the fork. The worker writes its stack to memory that the supervisor can read afterwards."""
+    """Made before the fork. The worker writes its stack to a file that the supervisor can read afterwards."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._at_fault = os.memfd_create("stack at a fault")
-        self._last_seen = os.memfd_create("stack last seen")
+        self._at_fault, self._last_seen = nameless_file(), nameless_file()
         self._kills_before = _kills_for_memory()
 
     def arm(self) -> None:
-        faulthandler.enable(self._at_fault, all_threads=False)
+        if sys.version_info >= (3, 14):  # which would add the C stack after Python's
+            faulthandler.enable(self._at_fault, all_threads=False, c_stack=False)
+        else:
+            faulthandler.enable(self._at_fault, all_threads=False)
         threading.Thread(target=self._sample, name="postmortem", daemon=True).start()
 
     def _sample(self) -> None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from notebook_slurm.runtime.journal import Journal
-from notebook_slurm.runtime.postmortem import format_frames, is_ours, parse_frames
+from notebook_slurm.runtime.postmortem import format_frames, is_ours, nameless_file, parse_frames
 from notebook_slurm.store.folder import RunFolder
 
 _SIGNAL = signal.SIGRTMIN + 8
@@ -32,7 +32,7 @@ class Stacks:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._file = os.memfd_create("stacks")
+        self._file = nameless_file()
         self._taking = threading.Lock()
 
     def arm(self) -> None:

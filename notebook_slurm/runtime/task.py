@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from notebook_slurm.cluster.slurm import ANY_INDEX
+from notebook_slurm.cluster import setup_lines
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import Attempt, History, Submission
 
@@ -20,25 +21,29 @@ class Task:
     node_rank: int
     nodes: str
     deadline: float | None = None  # where a session knows it already
+    # These two are set if the setup lines changed them.
+    working_folder: str | None = None
+    master_address: str | None = None
 
     @classmethod
     def of_this_process(cls, local: bool) -> "Task":
         env = os.environ
+        from_setup = (None, env.get(setup_lines.WORKING_FOLDER), env.get("MASTER_ADDR"))
         if local:
             rank, restart = int(env["SUBMITIT_LOCAL_GLOBALID"]), int(env["NBSLURM_RESTART_COUNT"])
-            return cls(env["SUBMITIT_LOCAL_JOB_ID"], restart, rank, rank, 0, socket.gethostname())
+            return cls(env["SUBMITIT_LOCAL_JOB_ID"], restart, rank, rank, 0, socket.gethostname(), *from_setup)
         numbers = (int(env.get(f"SLURM_{name}", 0)) for name in ("RESTART_COUNT", "PROCID", "LOCALID", "NODEID"))
         restart, rank, local_rank, node_rank = numbers
         # An array's last element has the array's own id, which would name them all.
         in_array = "SLURM_ARRAY_TASK_ID" in env
         job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if in_array else env["SLURM_JOB_ID"]
-        return cls(job_id, restart, rank, local_rank, node_rank, env["SLURM_JOB_NODELIST"])
+        return cls(job_id, restart, rank, local_rank, node_rank, env["SLURM_JOB_NODELIST"], *from_setup)
 
 
 def run_folder(argument: str) -> RunFolder:
     """The one that the job script names, which in an array depends on the element."""
-    if argument.endswith(ANY_INDEX):
-        argument = f"{argument.removesuffix(ANY_INDEX)}-{os.environ['SLURM_ARRAY_TASK_ID']}"
+    if pattern := re.search(r"%(\d?)a$", argument):  # filled in as Slurm fills in the log's path
+        argument = argument[: pattern.start()] + os.environ["SLURM_ARRAY_TASK_ID"].zfill(int(pattern[1] or 0))
     return RunFolder(Path(argument))
 
 
@@ -80,13 +85,19 @@ def torchrun_environment(task: Task, history: History, attempt: Attempt) -> dict
     return {name: str(value) for name, value in variables.items()}
 
 
+def cpus_of_task(submission: Submission) -> int | None:
+    """Return how many CPUs each task was given, or None for a local run that may use them all."""
+    cpus: int | None = submission.options.get("cpus_per_task")
+    if cpus is None and not submission.local:
+        return int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) * submission.nodes // submission.tasks
+    return cpus
+
+
 def default_environment(history: History) -> dict[str, str]:
     """Set only where the user has not."""
     submission = history.submission
     defaults = {"MPLBACKEND": "agg", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    cpus = submission.options.get("cpus_per_task")
-    if cpus is None and not submission.local:
-        cpus = int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) * submission.nodes // submission.tasks
+    cpus = cpus_of_task(submission)
     # Without it each task starts a thread per core of the node, however few it was given.
     if cpus is not None or submission.tasks > 1:
         defaults["OMP_NUM_THREADS"] = str(cpus or 1)

@@ -11,7 +11,7 @@ import types
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.runtime import displaying
+from notebook_slurm.runtime import displaying, gpus, network
 from notebook_slurm.runtime import postmortem as postmortems
 from notebook_slurm.runtime.forking import guard_forks
 from notebook_slurm.runtime.link import SHIELDED, Interrupted, Link
@@ -47,18 +47,24 @@ def _stand_apart(task: Task) -> None:
         utilities.rank_zero_only.rank = task.rank
 
 
-def _prepare(history: History, task: Task) -> None:
+def _prepare(link: Link) -> None:
     from notebook_slurm.private.torch import shield_loader_workers
     from notebook_slurm.shipping import snapshot
 
-    spec = history.spec
+    history, task, spec = link.history, link.task, link.history.spec
     for name in [name for name in os.environ if name.startswith(("SUBMITIT_", "NBSLURM_"))]:
         del os.environ[name]
     os.environ.update(default_environment(history) | dict(os.environ))
     os.environ.update(torchrun_environment(task, history, history.attempts[-1]))
     if history.submission.session:
         _stand_apart(task)
-    os.chdir(os.path.join(spec.cwd, history.submission.options.get("chdir", "")))
+    if spec.kind != "session" and network.needs_to_name_an_interface(task, history.submission):
+        chosen = link.options.get("interface")
+        network.name_the_interface(network.address_on(chosen) if chosen else link.own_address(), history.submission)
+    chdir = link.options.get("chdir")
+    # In a session the setup lines ran long before, so the run's own chdir has the last word.
+    from_setup = None if chdir and history.submission.session else task.working_folder
+    os.chdir(from_setup or os.path.join(spec.cwd, chdir or ""))
     snapshot.install(history.folder.code, spec.origins, spec.import_paths)
     sys.modules["__main__"] = types.ModuleType("__main__")
     sys.argv = [""]
@@ -86,7 +92,7 @@ def main(history: History, task: Task, wire: Wire, postmortem: Postmortem) -> in
     gc.disable()  # until the work is unpacked: a fifth of importing torch is spent looking for garbage
     status, report = 0, {"how": "returned"}
     try:
-        _prepare(history, task)
+        _prepare(link)
         importlib.import_module(_WORKLOADS[history.spec.kind]).run(link)
     except Interrupted:
         report = {"how": "interrupted"}
@@ -96,7 +102,7 @@ def main(history: History, task: Task, wire: Wire, postmortem: Postmortem) -> in
         status, report = 1, {"how": "failed", **describe(error)}
     if os.getpid() == pid:
         link.flush()
-        link.send("outcome", **report)
+        link.send("outcome", **report, has_used_a_gpu=bool(history.submission.gpus) and gpus.may_have_been_used())
         print(report.get("traceback", ""), end="", file=sys.stderr)
     # Otherwise torch takes the end of its loader workers, at exit, for an error.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from notebook_slurm.private import torch as torch_private
+from notebook_slurm.shipping import devices
 from notebook_slurm.shipping.datafiles import LARGE, DataFiles
 
 if TYPE_CHECKING:
@@ -43,6 +44,39 @@ class _Storage:
         return restore_storage, (pickle.PickleBuffer(storage_bytes(self._storage)) if self._storage.nbytes() else b"",)
 
 
+class _OnDevice:
+    def __init__(self, storage: _Storage, location: str) -> None:
+        self._arguments = (storage, location)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return devices.on_own_device, self._arguments
+
+
+class Storages:
+    """Pickles tensors' storages of every dtype and device. torch's own way fails for uint16 and float8."""
+
+    def __init__(self, remembers_devices: bool) -> None:
+        self._remembers_devices = remembers_devices
+        # Each original is kept with its stand-in, so that its address is not given to another meanwhile.
+        self._known: dict[tuple[str, int, int], tuple[torch.UntypedStorage, _Storage | _OnDevice]] = {}
+
+    def reduce(self, value: Any) -> Any:
+        """Return how to pickle a storage, or NotImplemented for anything else."""
+        torch = sys.modules.get("torch")
+        if torch is None or type(value) not in (torch.TypedStorage, torch.UntypedStorage):
+            return NotImplemented
+        is_typed = type(value) is torch.TypedStorage
+        storage = torch_private.untyped(value) if is_typed else value
+        location = torch.serialization.location_tag(storage)
+        if location == "meta":
+            return NotImplemented
+        if (key := (location, storage.data_ptr() or id(storage), storage.nbytes())) not in self._known:
+            on_cpu = _Storage(storage.cpu())
+            is_placed = self._remembers_devices and location != "cpu"
+            self._known[key] = (storage, _OnDevice(on_cpu, location) if is_placed else on_cpu)
+        return torch_private.typed, (self._known[key][1], value.dtype if is_typed else torch.uint8)
+
+
 class _Strided(bytearray):
     """An empty buffer that stands for an array with gaps, such as `table[:, :-1]`, which NumPy would copy whole."""
 
@@ -56,7 +90,7 @@ class _Strided(bytearray):
 class Buffers:
     def __init__(self, files: DataFiles) -> None:
         self._files = files
-        self._storages: dict[tuple[int, int], _Storage] = {}
+        self._storages = Storages(remembers_devices=True)
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         memory = buffer.raw()
@@ -67,12 +101,9 @@ class Buffers:
 
     def reduce(self, value: Any) -> Any:
         """How to pickle a storage, a file-backed array or one with gaps; NotImplemented for anything else."""
-        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-        if torch and type(value) is torch.TypedStorage:
-            storage = torch_private.untyped(value)
-            if storage.device.type == "cpu":
-                key = (storage.data_ptr() or id(storage), storage.nbytes())
-                return torch_private.typed, (self._storages.setdefault(key, _Storage(storage)), value.dtype)
+        if (reduction := self._storages.reduce(value)) is not NotImplemented:
+            return reduction
+        numpy = sys.modules.get("numpy")
         if numpy and type(value) is numpy.memmap and value.mode == "r" and isinstance(value.base, mmap.mmap):
             order = "C" if value.flags.c_contiguous else "F"
             return numpy.memmap, (value.filename, value.dtype, "r", value.offset, value.shape, order)

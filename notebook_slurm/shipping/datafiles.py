@@ -8,7 +8,7 @@ from pathlib import Path
 
 import xxhash
 
-from notebook_slurm.store.folder import whole_file
+from notebook_slurm.store.folder import require_private, whole_file
 
 LARGE = 1 << 20
 _IN_PAYLOAD = 4 << 20  # of small buffers, such as a small model's
@@ -48,8 +48,10 @@ class DataFiles:
 
     def _write(self, name: str, chunks: Chunks, size: int) -> None:
         path = self._directory / name
-        if not path.exists() or path.stat().st_size != size:
+        if not self.sizes:
             self._directory.mkdir(mode=0o700, exist_ok=True)
+            require_private(self._directory)
+        if not path.exists() or path.stat().st_size != size:
             with whole_file(path) as part, part.open("wb") as file:
                 file.writelines(chunks())
                 part.chmod(0o400)  # later runs take it by its name, unread

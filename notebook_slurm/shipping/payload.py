@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import mmap
 import os
 import pickle
@@ -13,11 +14,13 @@ from typing import IO, Any
 from notebook_slurm.errors import UsageError
 from notebook_slurm.private import cloudpickle
 from notebook_slurm.private import torch as torch_private
-from notebook_slurm.shipping import datafiles, recipe
+from notebook_slurm.shipping import datafiles, devices, recipe, versions
 from notebook_slurm.shipping.buffers import Buffers
 from notebook_slurm.shipping.cells import Cells
 from notebook_slurm.shipping.datafiles import DataFiles
-from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.shipping.other_python import Recompiler
+from notebook_slurm.shipping.unpickling import Unpickler
+from notebook_slurm.store.folder import RunFolder, require_private
 
 Definition = type | types.FunctionType
 _MAIN = "main"
@@ -34,15 +37,6 @@ def belongs_to_kernel(value: object) -> bool:
     if type(value) is io.TextIOWrapper:
         return value not in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     return issubclass(type(value), getattr(sys.modules.get("ipywidgets"), "Widget", ()))
-
-
-class Unpickler(pickle.Unpickler):
-    """Opens tensors from a GPU also where there is none."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == torch_private.STORAGE_LOADER:
-            return torch_private.load_storage_where_possible
-        return super().find_class(module, name)
 
 
 def main_globals() -> dict[str, Any]:
@@ -109,7 +103,14 @@ def dump(work: object, folder: RunFolder, data: DataFiles) -> Packer:
     return packer
 
 
-def load(folder: RunFolder, main: dict[str, Any]) -> Payload:
+def recompiler_for(folder: RunFolder) -> Recompiler | None:
+    """Return what this Python needs to load the run's code, or None if it is of the version that submitted it."""
+    if versions.is_this_python(folder.read_spec().versions):
+        return None
+    return Recompiler(json.loads(folder.cells.read_bytes()) if folder.cells.exists() else {})
+
+
+def load(folder: RunFolder, main: dict[str, Any], placement: devices.Placement = devices.on_own_device) -> Payload:
     """Unpickle, with `main` as the globals of the cells' functions."""
     folder.require_own()
 
@@ -127,6 +128,7 @@ def load(folder: RunFolder, main: dict[str, Any]) -> Payload:
 
     def mapped(name: str) -> mmap.mmap:
         try:
+            require_private(folder.data)
             return datafiles.map_file(folder.data / name)
         except (FileNotFoundError, ValueError) as error:
             raise damaged(f"A data file of {folder.id}", error) from None
@@ -149,7 +151,9 @@ def load(folder: RunFolder, main: dict[str, Any]) -> Payload:
     except Exception as error:
         raise damaged(folder.payload, error) from None
     with folder.payload.open("rb") as file:
-        unpacker = Unpacker(file, buffers=list(map(buffer, names)))
+        unpacker = Unpacker(
+            file, placement=placement, recompiler=recompiler_for(folder), buffers=list(map(buffer, names))
+        )
         return Payload(unpacker.load(), unpacker.load())
 
 

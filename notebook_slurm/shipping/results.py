@@ -1,15 +1,16 @@
 """Results and weights on their way back. They name the notebook's classes and never carry them."""
 
+import functools
 import pickle
-import sys
 import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from notebook_slurm.private import cloudpickle
-from notebook_slurm.private import torch as torch_private
-from notebook_slurm.shipping import payload
+from notebook_slurm.shipping import unpickling, untrusted
+from notebook_slurm.shipping.buffers import Storages
+from notebook_slurm.shipping.other_python import Recompiler
 from notebook_slurm.shipping.payload import Definition, aliases, by_name
 from notebook_slurm.store.folder import whole_file
 
@@ -19,33 +20,31 @@ Definitions = Callable[[], list[Definition]]
 
 def dump(value: object, path: Path, definitions: list[Definition]) -> None:
     places = {id(definition): place for place, definition in enumerate(definitions)}
+    storages = Storages(remembers_devices=False)  # the login node may have no GPU
 
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, value: object) -> int | None:
             return places.get(id(value))
 
         def reducer_override(self, value: Any) -> Any:
-            torch = sys.modules.get("torch")
-            if torch and type(value) is torch.TypedStorage and torch_private.untyped(value).is_cuda:
-                # The login node may have no GPU.
-                return torch_private.typed(torch_private.untyped(value).cpu(), value.dtype).__reduce__()
-            return super().reducer_override(value)
+            reduction = storages.reduce(value)
+            return super().reducer_override(value) if reduction is NotImplemented else reduction
 
     with whole_file(path) as part, part.open("wb") as file:
-        Pickler(file).dump(value)
+        Pickler(file, protocol=5).dump(value)
 
 
-def load(path: Path, definitions: Definitions) -> Any:
-    class Unpickler(payload.Unpickler):
+def load(path: Path, definitions: Definitions, recompiler: Recompiler | None) -> Any:
+    class Unpickler(unpickling.Unpickler):
         def persistent_load(self, place: int) -> Definition:
             return definitions()[place]
 
     with path.open("rb") as file:
-        return Unpickler(file).load()
+        return Unpickler(file, recompiler=recompiler).load()
 
 
-def load_checkpoint(path: Path, definitions: Definitions) -> dict[str, Any]:
-    """One of the user's own checkpoints, in full and on the CPU."""
+def load_checkpoint(path: Path, definitions: Definitions, is_trusted: bool) -> dict[str, Any]:
+    """Load a checkpoint onto the CPU. One that is not trusted may hold only objects that run no code."""
     import torch
 
     if path.is_dir():
@@ -53,15 +52,18 @@ def load_checkpoint(path: Path, definitions: Definitions) -> dict[str, Any]:
 
         return lightning.load_sharded(path)
 
-    class Unpickler(payload.Unpickler):
+    @functools.cache
+    def from_cells() -> dict[str, Definition]:
+        return {**aliases(definitions()), **by_name(definitions())}
+
+    if not is_trusted:
+        return untrusted.load(path, from_cells)
+
+    class Unpickler(unpickling.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             outer, *inner = name.split(".")
-            found: Any = (aliases(definitions()) | by_name(definitions())).get(outer) if module == "__main__" else None
-            if found is None:
-                return super().find_class(module, name)
-            for attribute in inner:
-                found = getattr(found, attribute)
-            return found
+            found: Any = from_cells().get(outer) if module == "__main__" else None
+            return super().find_class(module, name) if found is None else functools.reduce(getattr, inner, found)
 
     module = types.SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
     checkpoint: dict[str, Any] = torch.load(path, "cpu", pickle_module=module, weights_only=False)

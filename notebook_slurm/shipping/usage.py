@@ -1,15 +1,15 @@
 """Which data files are in use, by runs and by submissions that are under way."""
 
-import fcntl
+import errno
 import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from notebook_slurm.store import locks
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.index import state_folder
 
 _PICKLED_NAME = re.compile(rb"\x8c\x20([0-9a-f]{32})")
 
@@ -37,31 +37,39 @@ def folders_in(root: Path) -> list[RunFolder]:
     return [RunFolder(path) for path in sorted(own) if sum(os.path.exists(path / name) for name in marks) >= 3]
 
 
-@contextmanager
-def _locked(how: int) -> Iterator[bool]:
-    state = state_folder()
-    state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (state / "data.lock").open("a+") as file:
-        try:
-            fcntl.flock(file, how)
-        except BlockingIOError:
-            yield False
-            return
-        try:
-            yield True
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # a process that was forked meanwhile has the file open too
+def _removal_lock(root: Path) -> Path:
+    return root / f".data-{os.getuid()}.removing"
 
 
 @contextmanager
-def adding() -> Iterator[None]:
-    """Held by a submission, which counts on files that no payload names yet."""
-    with _locked(fcntl.LOCK_SH):
+def adding(root: Path) -> Iterator[None]:
+    """Keep the root's data files meanwhile. A submission counts on files that no payload names yet."""
+    root.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        with locks.held_briefly(_removal_lock(root)):
+            stack.enter_context(locks.held(root / f".data-{os.getuid()}.adding-{os.urandom(4).hex()}"))
         yield
 
 
+def _is_being_added_to(root: Path) -> bool:
+    submissions = list(root.glob(f".data-{os.getuid()}.adding-*"))
+    if any(map(locks.is_held, submissions)):
+        return True
+    for left_by_a_killed_process in submissions:
+        left_by_a_killed_process.unlink(missing_ok=True)
+    return False
+
+
 @contextmanager
-def removing() -> Iterator[bool]:
-    """Whether data files may be removed. If so, submissions wait meanwhile."""
-    with _locked(fcntl.LOCK_EX | fcntl.LOCK_NB) as is_alone:
-        yield is_alone
+def removing(roots: Iterable[Path]) -> Iterator[bool]:
+    """Yield whether the roots' data files may be removed. Submissions wait meanwhile."""
+    present = sorted({root.resolve() for root in roots if os.access(root, os.W_OK)})
+    with ExitStack() as stack:
+        for root in present:
+            try:
+                stack.enter_context(locks.held(_removal_lock(root)))
+            except OSError as error:
+                # Where no file can be made, nothing can be submitted either, and cleaning is the way out.
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+        yield not any(map(_is_being_added_to, present))

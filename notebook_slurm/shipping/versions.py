@@ -28,16 +28,18 @@ def of(modules: Iterable[str]) -> dict[str, str]:
     }
 
 
-def require_same_python(recorded: Mapping[str, str], way_out: str) -> None:
-    """Cells travel as bytecode, which crashes another minor version."""
-    ours = platform.python_version()
-    if (theirs := recorded.get(PYTHON, ours)).split(".")[:2] != ours.split(".")[:2]:
-        raise UsageError(f"The work was submitted from Python {theirs}, and {sys.executable} is {ours}. {way_out}")
+def is_this_python(recorded: Mapping[str, str]) -> bool:
+    """Cells travel as bytecode, which crashes another minor version. Format 1 recorded none, and ran on 3.11."""
+    return recorded.get(PYTHON, "3.11").split(".")[:2] == platform.python_version().split(".")[:2]
 
 
 def differences(recorded: Mapping[str, str]) -> str:
     """In a job: a sentence on what is not as in the kernel, or nothing. Raises if the payload cannot be loaded."""
-    require_same_python(recorded, "Set the python option to an interpreter of the kernel's version.")
+    if recorded and not is_this_python(recorded):
+        raise UsageError(
+            f"The work was submitted from Python {recorded[PYTHON]}, and {sys.executable} is"
+            f" {platform.python_version()}. Resume it with the python option set to an interpreter of that version."
+        )
     found, missing = {PYTHON: platform.python_version()}, []
     for name, version in recorded.items():
         try:

@@ -1,22 +1,21 @@
 """Where everything lies in a run's folder. docs/run-folder.md describes the files."""
 
-import fcntl
 import json
 import os
 import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from notebook_slurm.errors import UsageError
-from notebook_slurm.store import lines
+from notebook_slurm.store import lines, locks
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass
@@ -127,12 +126,9 @@ class RunFolder:
         """The job's journal. Only the leader of the current attempt writes it."""
         lines.append(self.events, {"type": type, "time": time.time(), **fields})
 
-    @contextmanager
-    def submitting(self) -> Iterator[None]:
-        """Keeps two kernels from giving one run two jobs."""
-        with (self.jobs / "lock").open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            yield
+    def submitting(self) -> AbstractContextManager[None]:
+        """Return the lock that keeps two kernels from giving one run two jobs."""
+        return locks.held(self.jobs / "submitting.lock")
 
     @property
     def is_own(self) -> bool:
@@ -144,6 +140,13 @@ class RunFolder:
             raise UsageError(f"{self.path} has been deleted.")
         if not self.is_own:
             raise UsageError(f"{self.path} belongs to another user, so nothing in it is loaded or changed.")
+
+
+def require_private(path: Path) -> None:
+    """Refuse a folder in which another user could have put files. In a shared root, anyone can take its name first."""
+    found = path.stat()
+    if os.getuid() != found.st_uid or os.getuid() != path.lstat().st_uid:
+        raise UsageError(f"{path} belongs to another user, so it is not used. Set root to a folder of your own.")
 
 
 def share(source: str | Path, target: str | Path) -> None:

@@ -1,7 +1,7 @@
 """A run's two journals, folded into what has happened to it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,16 @@ class Submission:
     continues: int | None  # the submission that it took over from with no pause in between
     job_id: str | None = None
     session: str | None = None  # the folder of the session whose job it runs in
+    log_starts: list[int] = field(default_factory=list)  # by rank, the size of its log before this job
 
     @property
     def local(self) -> bool:
         return bool(self.options.get("local"))
+
+    @property
+    def cluster(self) -> str | None:
+        """The cluster that the job is on, or None for this host's own."""
+        return self.options.get("clusters")
 
     def job_of(self, folder: RunFolder) -> tuple[RunFolder, int]:
         """The folder and the submission that the job belongs to."""

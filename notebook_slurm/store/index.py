@@ -1,40 +1,64 @@
-"""The user's list of roots, through which a run is found from any folder."""
+"""What the user's processes keep between them: the list of roots, and which session each notebook uses.
+
+Both lie in the home folder. Some sites mount that read-only on their nodes, so a kernel that runs in a job may have
+to write them in the default root instead. Both places are always read.
+"""
 
 import hashlib
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 from notebook_slurm.store import lines
-from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.folder import RunFolder, require_private
 
 _FIRST_FOLDER = os.path.realpath("/proc/self/cwd")
+_ROOTS = "roots.jsonl"
 
 
-def state_folder() -> Path:
-    return platformdirs.user_state_path("notebook_slurm")
+def _state_folders(default_root: Path) -> tuple[Path, Path]:
+    return platformdirs.user_state_path("notebook_slurm"), default_root / f".state-{os.getuid()}"
 
 
-def _index_file() -> Path:
-    return state_folder() / "roots.jsonl"
+def _readable_state_folders(default_root: Path) -> list[Path]:
+    in_home, in_root = _state_folders(default_root)
+    is_own = os.path.lexists(in_root) and in_root.lstat().st_uid == os.getuid()
+    return [in_home, in_root] if is_own else [in_home]
 
 
-def roots() -> list[Path]:
-    return [Path(record["root"]) for record in lines.Follower(_index_file()).records() if "root" in record]
+def _write_state(default_root: Path, write: Callable[[Path], None]) -> None:
+    in_home, in_root = _state_folders(default_root)
+    try:
+        in_home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write(in_home)
+    except OSError:
+        in_root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        require_private(in_root)
+        write(in_root)
 
 
-def remember(root: Path) -> None:
-    if root not in roots():
-        _index_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lines.append(_index_file(), {"root": str(root)}, lock=True)
+def _recorded_roots(default_root: Path) -> list[Path]:
+    files = (lines.Follower(folder / _ROOTS) for folder in _readable_state_folders(default_root))
+    return [Path(record["root"]) for file in files for record in file.records() if "root" in record]
 
 
-def folders(also_in: Path) -> Iterator[RunFolder]:
-    """The user's own runs, in every known root."""
-    for root in dict.fromkeys([also_in, *roots()]):
+def roots(default_root: Path) -> list[Path]:
+    """Return the default root and every root that the user has submitted to."""
+    return list(dict.fromkeys([default_root, *_recorded_roots(default_root)]))
+
+
+def remember(root: Path, default_root: Path) -> None:
+    if root not in _recorded_roots(default_root):
+        _write_state(default_root, lambda folder: lines.append(folder / _ROOTS, {"root": str(root)}, lock=True))
+
+
+def folders(default_root: Path) -> Iterator[RunFolder]:
+    """Yield the user's own runs, in every known root."""
+    for root in roots(default_root):
         with suppress(OSError), os.scandir(root) as entries:
             for entry in entries:
                 # The folder's own owner: in a shared root, someone else's may hold links to the user's files.
@@ -45,24 +69,31 @@ def folders(also_in: Path) -> Iterator[RunFolder]:
 
 
 def notebook() -> str:
-    """What this process works for: the notebook, or else the folder that it started in."""
-    return os.environ.get("JPY_SESSION_NAME") or _FIRST_FOLDER
+    """Return what this process works for: the notebook, or else the folder that it started in."""
+    # VS Code names the notebook in a variable of the kernel, and Jupyter in one of the environment.
+    in_vs_code = vars(sys.modules["__main__"]).get("__vsc_ipynb_file__")
+    return str(in_vs_code or os.environ.get("JPY_SESSION_NAME") or _FIRST_FOLDER)
 
 
-def _session_file() -> Path:
-    name = hashlib.sha256(os.fsencode(notebook())).hexdigest()[:16]
-    return state_folder() / "sessions" / name
+def _session_link(state_folder: Path) -> Path:
+    return state_folder / "sessions" / hashlib.sha256(os.fsencode(notebook())).hexdigest()[:16]
 
 
-def session() -> Path | None:
-    """The session that this notebook's runs go to."""
+def session(default_root: Path) -> Path | None:
+    """Return the folder of the session that this notebook's runs go to."""
+    links = list(filter(os.path.lexists, map(_session_link, _readable_state_folders(default_root))))
     with suppress(FileNotFoundError):
-        return _session_file().readlink()
+        if links and (target := max(links, key=lambda link: link.lstat().st_mtime).readlink()) != Path(os.devnull):
+            return target
     return None
 
 
-def set_session(folder: Path | None) -> None:
-    (link := _session_file()).unlink(missing_ok=True)
-    if folder:
-        link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        link.symlink_to(folder)
+def set_session(folder: Path | None, default_root: Path) -> None:
+    """With None the notebook has no session. That is written down too, to outdate a link that cannot be removed."""
+
+    def write(state_folder: Path) -> None:
+        (link := _session_link(state_folder)).parent.mkdir(mode=0o700, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(folder or os.devnull)
+
+    _write_state(default_root, write)

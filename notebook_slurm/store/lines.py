@@ -1,34 +1,27 @@
 """Append-only files, written and followed in the ways that NFS keeps coherent."""
 
-import ctypes
-import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
+
+from notebook_slurm.store import locks
+from notebook_slurm.store.fresh import refresh_size
 
 Record = dict[str, Any]
 
 
 _PORTION = 1 << 20
-_libc = ctypes.CDLL(None)
-_AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_SIZE = 0x1000, 0x2000, 0x200
-
-
-def _ask_the_server(descriptor: int) -> None:
-    """A network file system may cache a file's size for a minute, and reads stop at that size."""
-    _libc.statx(descriptor, b"", _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC, _STATX_SIZE, ctypes.create_string_buffer(256))
 
 
 def append(path: Path, *records: Record, lock: bool = False) -> None:
     """Add JSON lines. Closing the file is what shows them to other hosts."""
     data = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode()
-    with path.open("a+b") as file:
-        if lock:
-            fcntl.flock(file, fcntl.LOCK_EX)
-        _ask_the_server(file.fileno())
+    held = locks.held_briefly(path.with_name(f".{path.name}.lock")) if lock else nullcontext()
+    with held, path.open("a+b") as file:
+        refresh_size(file.fileno())
         size = file.seek(0, os.SEEK_END)
         # A writer that was killed or ran out of space may have left half a line.
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
@@ -58,7 +51,7 @@ class Follower:
         """
         try:
             with open(self.path, "rb", buffering=0) as file:
-                _ask_the_server(file.fileno())
+                refresh_size(file.fileno())
                 start = 0 if at_most is None else os.fstat(file.fileno()).st_size - at_most
                 self.offset, self.has_skipped = max(self.offset, start), start > self.offset
                 file.seek(self.offset)

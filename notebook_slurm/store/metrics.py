@@ -1,6 +1,8 @@
 """The metrics file: one writer in the job, any number of readers."""
 
+import math
 import operator
+import sys
 import threading
 import time
 from array import array
@@ -18,6 +20,33 @@ FLUSH_SECONDS = 0.2
 _FEW = 4
 # Bytes, and the lines in them that will do. A line holds all that was logged between two flushes.
 _WINDOWS = ((1 << 13, 20), (1 << 16, 1), (1 << 23, 1))
+
+
+def _is_on_a_gpu(value: object) -> bool:
+    return not getattr(value, "is_cpu", True)
+
+
+def frozen_number(value: Any) -> SupportsFloat:
+    """Return the value as it is now, without waiting for a GPU to compute it. Raises if it is not one number."""
+    detached = value.detach() if hasattr(value, "detach") else value
+    # A running total may be added to in place before it is written.
+    return detached.clone() if _is_on_a_gpu(value) and value.numel() == 1 else float(detached)
+
+
+def _as_floats(values: list[Any]) -> list[float]:
+    """Fetch what is on a GPU in one go, since each fetch waits for all that the GPU has been given to do."""
+    floats = [math.nan if _is_on_a_gpu(value) else float(value) for value in values]
+    alike: defaultdict[tuple[object, object], list[int]] = defaultdict(list)
+    for place, value in enumerate(values):
+        if _is_on_a_gpu(value):
+            alike[value.device, value.dtype].append(place)
+    for places in alike.values():
+        # After a fault on the GPU its values are lost. The work raises that error itself, with its own traceback.
+        with suppress(RuntimeError):
+            fetched = sys.modules["torch"].stack([values[place].reshape(()) for place in places]).tolist()
+            for place, number in zip(places, fetched, strict=True):
+                floats[place] = float(number)
+    return floats
 
 
 class MetricsWriter:
@@ -44,10 +73,11 @@ class MetricsWriter:
     def flush(self) -> None:
         with self._lock:
             series: dict[str, list[tuple[int, float]]] = {}
-            for _ in range(len(self._points)):
-                step, values = self._points.popleft()
-                for name, value in values.items():
-                    series.setdefault(name, []).append((step, float(value)))
+            taken = [self._points.popleft() for _ in range(len(self._points))]
+            floats = iter(_as_floats([value for _, values in taken for value in values.values()]))
+            for step, values in taken:
+                for name in values:
+                    series.setdefault(name, []).append((step, next(floats)))
             progress = self.progress
             if series or progress != self._written_progress:
                 self._unwritten.append({"time": time.time(), "progress": progress, "series": series})

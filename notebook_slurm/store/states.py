@@ -58,6 +58,17 @@ def status(history: History, job: JobView | None = None) -> Status:
     return Status("running", attempt.interrupted or "")
 
 
+def after_interruption(history: History, cause: str) -> Status:
+    """Return the state of a run whose job Slurm has ended for this cause and has not requeued."""
+    if cause != "cancelled" and history.spec.kind == "session":
+        return Status("stopped", cause)
+    if cause == "cancelled":
+        return Status("cancelled", "by scancel")
+    if history.can_save or cause == "SIGTERM":
+        return Status("paused", f"{cause}, and it was not requeued; resume it to go on")
+    return Status("failed", f"{cause}, with no way to save")
+
+
 def refusal(history: History, state: str, action: str) -> str | None:
     """Why a control does not apply now, or None if it does."""
     applies_to = {

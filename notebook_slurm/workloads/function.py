@@ -16,7 +16,7 @@ def run(link: Link) -> None:
         args = args[index]
         ambient.branch(index + 1)
         if torch := sys.modules.get("torch"):
-            torch.cuda.manual_seed_all(torch.initial_seed())
+            torch.manual_seed(torch.initial_seed())  # for the GPUs
     value = loaded.work["function"](*args)
     show_figures()
     if link.rank == 0:

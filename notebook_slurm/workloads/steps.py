@@ -14,13 +14,10 @@ from notebook_slurm.errors import UsageError
 from notebook_slurm.runtime.agreement import Order
 from notebook_slurm.runtime.link import END_OF_LOOP, Interrupted, Link
 from notebook_slurm.store.history import Checkpoint
-from notebook_slurm.workloads.state import attributes, verify
+from notebook_slurm.workloads.state import attributes, gpus, verify
 from notebook_slurm.workloads.state.ddp import DataParallel
 from notebook_slurm.workloads.state.randomness import Generators, is_generator
-
-
-def _device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+from notebook_slurm.workloads.state.tensors import put_gradient
 
 
 class _Objects:
@@ -44,6 +41,10 @@ class _Objects:
             if not is_generator(value)
         }
 
+    def devices(self, has_used_a_gpu: bool = False) -> list[torch.device]:
+        """Return the GPUs that the objects are on. A loop that names nothing on one may still draw numbers there."""
+        return gpus.holding(self._all.values()) or gpus.current(only_if_started=not has_used_a_gpu) or [gpus.CPU]
+
     def between_steps(self) -> None:
         for part in self._parallel.values():
             part.stop_watching()
@@ -59,7 +60,8 @@ class _Objects:
             # A loop that accumulates over several steps has gradients in flight.
             "gradients": {name: [each.grad for each in module.parameters()] for name, module in modules.items()},
             "parallel": {name: part.capture() for name, part in self._parallel.items()},
-            "random": Generators(self._all, _device()).capture(),
+            "random": Generators(self._all, self.devices()).capture(),
+            "doubts": gpus.doubts(modules.values()),
         }
 
     def restore(self, saved: dict[str, Any]) -> list[str]:
@@ -70,21 +72,21 @@ class _Objects:
                 value.load_state_dict(state)
             elif not attributes.refill(value, state):
                 with torch.no_grad():
-                    value[...] = state
+                    value[...] = state.to(value.device) if isinstance(value, torch.Tensor) else state
         for name in self._parallel.keys() & saved["parallel"].keys():
             differing += self._parallel[name].restore(saved["parallel"][name])
         for name, modes in saved["training"].items():
             for module, training in zip(self._saved[name].modules(), modes, strict=True):
                 module.training = training
             for parameter, gradient in zip(self._saved[name].parameters(), saved["gradients"][name], strict=True):
-                parameter.grad = gradient
+                put_gradient(parameter, gradient)
         now = self.capture()["objects"]
         differing += [
             f"{name} did not take its saved state"
             for name in now
             if verify.digest(now[name]) != verify.digest(saved["objects"][name])
         ]
-        Generators(self._all, _device()).restore(saved["random"])
+        Generators(self._all, self.devices()).restore(saved["random"])
         return differing
 
 
@@ -110,12 +112,17 @@ class Loops:
     def _resume(self, checkpoint: Checkpoint, objects: _Objects) -> int:
         link = self._link
         files = list(checkpoint.files)
-        saved = verify.thaw(link.folder.checkpoints / files[link.rank % len(files)], _device())
-        differing = verify.differences(saved["conditions"], verify.conditions(link.world_size, _device()))
+        path = link.folder.checkpoints / files[link.rank % len(files)]
+        devices = objects.devices()
+        saved = verify.thaw(path, devices[0], devices)
+        if devices == [gpus.CPU] and saved["random"].keys() & gpus.KINDS:  # it had started a GPU by then
+            devices = objects.devices(has_used_a_gpu=True)
+            saved = verify.thaw(path, devices[0], devices)
+        differing = verify.differences(saved["conditions"], verify.conditions(link.world_size, devices[0]))
         differing += objects.restore(saved)
         link.step = checkpoint.step
         if checkpoint is link.resumes and (link.rank == 0 or differing):
-            link.note(verify.verdict(checkpoint.step, differing))
+            link.note(verify.verdict(checkpoint.step, differing, saved.get("doubts", [])))
         return int(saved["next"])
 
     def _file(self) -> Path:
@@ -125,7 +132,7 @@ class Loops:
         return link.folder.checkpoints / f"step-{link.step}-a{link.attempt.number}.{self._saves}{rank}.pt"
 
     def _state(self, objects: _Objects, next_step: int) -> dict[str, Any]:
-        conditions = verify.conditions(self._link.world_size, _device())
+        conditions = verify.conditions(self._link.world_size, objects.devices()[0])
         return objects.capture() | {"next": next_step, "conditions": conditions}
 
     def _about(self, is_end: bool) -> dict[str, Any]:

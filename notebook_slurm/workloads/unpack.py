@@ -1,37 +1,23 @@
 """Makes the worker look, to the work, like the kernel that it came from."""
 
 import gc
-import pickle
 import sys
-import types
-from multiprocessing.reduction import ForkingPickler
-from typing import Any
-
-import cloudpickle
 
 from notebook_slurm.runtime import link
-from notebook_slurm.shipping import ambient, cells, payload, versions
+from notebook_slurm.shipping import ambient, cells, devices, payload, versions
 from notebook_slurm.shipping.payload import Payload
 from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.workloads import start_methods
 
 
-def _cells_by_value(self: ForkingPickler, value: Any) -> Any:
-    # A spawned process has an empty __main__. Forked ones get queue items by name, as usual.
-    from multiprocessing.context import get_spawning_popen
-
-    if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__" and get_spawning_popen():
-        return pickle.loads, (cloudpickle.dumps(value),)
-    return NotImplemented
-
-
-def unpack(folder: RunFolder) -> Payload:
+def unpack(folder: RunFolder, placement: devices.Placement = devices.on_own_device) -> Payload:
     differing = versions.differences(folder.read_spec().versions)
     if differing and link.current and link.current.rank == 0:
         link.current.note(differing)
     main = vars(sys.modules["__main__"])
     cells.install(folder.cells)
     try:
-        loaded = payload.load(folder, main)
+        loaded = payload.load(folder, main, placement)
     except Exception as error:
         if differing:
             error.add_note(f"The likely cause: {differing}.")
@@ -42,7 +28,7 @@ def unpack(folder: RunFolder) -> Payload:
     for alias, kind in payload.aliases(loaded.definitions).items():
         if main.get(kind.__qualname__, kind) is not kind:
             kind.__qualname__, main[alias] = alias, kind
-    ForkingPickler.reducer_override = _cells_by_value  # type: ignore[method-assign,assignment]
+    start_methods.prepare()
     if not (link.current and link.current.history.submission.session):  # which has done so already
         gc.freeze()  # what was imported stays, so later collections need not look at it
     gc.enable()

@@ -7,6 +7,7 @@ from notebook_slurm.client.listing import STATES, Listing
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.sentry import sentry
 from notebook_slurm.client.watcher import watcher
+from notebook_slurm.cluster import settings
 from notebook_slurm.notebook.panel.buttons import Buttons, button
 from notebook_slurm.notebook.panel.parts import frame, replace_children, row, show_if
 from notebook_slurm.notebook.panel.plots import Plots
@@ -109,7 +110,7 @@ class Overview:
         resumable = [
             run.tracker.folder.requests for run in shown if summaries[run].state in states.FINAL - {"completed"}
         ]
-        sentry.post(self.refresh, [*index.roots(), *resumable])
+        sentry.post(self.refresh, [*index.roots(settings.default_root()), *resumable])
         self._buttons.draw({run: summaries[run] for run in chosen})
         self._outcomes.value = "".join(
             pieces.text(f"{run.id}: {errands.message}", "error" if errands.has_failed else "")

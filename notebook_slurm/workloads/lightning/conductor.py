@@ -13,7 +13,7 @@ from typing import Any
 
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.agreement import Order
-from notebook_slurm.workloads.lightning import writer
+from notebook_slurm.workloads.lightning import rank_states, writer
 from notebook_slurm.workloads.lightning.line import Line
 from notebook_slurm.workloads.lightning.loggers import Loggers
 from notebook_slurm.workloads.lightning.position import DataPosition
@@ -131,7 +131,7 @@ class Conductor:
         if self._is_sharded or self._internals.is_accumulating:
             gates = 0
         elif self._line.world_size > 1:
-            gates = min(writer.gather(gates if math.isfinite(gates) else 0, self._line.world_size))
+            gates = min(rank_states.gather(gates if math.isfinite(gates) else 0, self._line.world_size))
         if gates:
             entries = self._internals.capture_checkpoint_entries()
             self._before = _Before(self._freeze("validation"), entries, self._weights(), gates)
@@ -165,9 +165,8 @@ class Conductor:
     # Resuming
 
     def _read(self, checkpoint: dict[str, Any]) -> None:
-        states = writer.rank_states(checkpoint)
-        state = verify.thaw(states[self._line.rank % len(states)], self._trainer.strategy.root_device)
-        self._to_resume = (state, len(states), checkpoint.get("state_dict", {}))
+        state = verify.thaw(rank_states.of_rank(checkpoint, self._line.rank), self._trainer.strategy.root_device)
+        self._to_resume = (state, rank_states.count(checkpoint), checkpoint.get("state_dict", {}))
         self._position.build_with = state["data"]["built_with"]
         # At its last step Lightning would call the fit done, and leave out the validation that was cut short.
         self._extra_steps = int(checkpoint.get("global_step") == self._trainer.max_steps)
@@ -188,12 +187,14 @@ class Conductor:
             self._reporter.progress()
         expected = self._line.expected_batch() if world_size == self._line.world_size else None
 
+        doubts = state.get("doubts", [])  # formats 1 and 2 have none
+
         def report(digest: str | None) -> None:
             if digest != expected:
                 differing.append("the next batch is not the one that would have come")
-            everyones = writer.gather((differing, expected is not None), self._line.world_size)
-            text = verify.verdict(self._trainer.global_step, [each for found, _ in everyones for each in found])
-            if not any(found for found, _ in everyones) and not all(checked for _, checked in everyones):
+            everyones = rank_states.gather((differing, expected is not None), self._line.world_size)
+            text = verify.verdict(self._trainer.global_step, [each for found, _ in everyones for each in found], doubts)
+            if not doubts and not any(found for found, _ in everyones) and not all(checked for _, checked in everyones):
                 text = (
                     f"resumed at step {self._trainer.global_step:,}; the next batch was not recorded, so is unchecked"
                 )

@@ -8,7 +8,7 @@ from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.link import Interrupted, Link
 from notebook_slurm.shipping import results
 from notebook_slurm.shipping.payload import Definition
-from notebook_slurm.workloads.lightning import arguments, branching, managed, writer
+from notebook_slurm.workloads.lightning import arguments, branching, managed, rank_states
 from notebook_slurm.workloads.lightning.reporting import Reporter
 from notebook_slurm.workloads.unpack import unpack
 
@@ -44,7 +44,7 @@ def run(link: Link) -> None:
     if "fork" in work and not link.resumes:
         start = link.folder.start
         branching.Branch(internals, work["fork"], link.note if link.rank == 0 else lambda _: None)
-        if branching.can_continue_exactly(start, work["model"], writer.KEY):
+        if branching.can_continue_exactly(start, work["model"], rank_states.KEY):
             link.resumes_from = start
     conductor = managed.fit(link, internals, reporter, model, **work["data"], ckpt_path=start)
     if conductor.verdict != "exit":

@@ -2,24 +2,31 @@
 
 import inspect
 import os
+import sys
 import warnings
 from typing import Any
 
 from notebook_slurm.private.lightning import Internals
+from notebook_slurm.shipping import untrusted
+from notebook_slurm.workloads.lightning import rank_states
 from notebook_slurm.workloads.lightning.conductor import Conductor
 from notebook_slurm.workloads.lightning.line import Line
 from notebook_slurm.workloads.lightning.loggers import Loggers
 from notebook_slurm.workloads.lightning.position import DataPosition
 from notebook_slurm.workloads.lightning.reporting import Reporter
 from notebook_slurm.workloads.lightning.snapshot import Snapshots
-from notebook_slurm.workloads.lightning.writer import rank_states
 from notebook_slurm.workloads.state import verify
 
 
-def in_full_if_own(trainer: Any, path: Any) -> dict[str, bool]:
-    """`Trainer.fit`'s argument for loading the user's own checkpoint, whose hyperparameters may be objects."""
-    is_own = path and os.path.exists(path) and os.stat(path).st_uid == os.getuid()
-    return {"weights_only": False} if is_own and "weights_only" in inspect.signature(trainer.fit).parameters else {}
+def prepare_to_load(internals: Internals, path: Any) -> dict[str, bool]:
+    """Return `Trainer.fit`'s arguments for loading this checkpoint: in full only if one of the user's runs wrote it."""
+    if not path:
+        return {}
+    if untrusted.is_from_own_run(path) or untrusted.trusts_every_file():
+        return {"weights_only": False} if "weights_only" in inspect.signature(internals.trainer.fit).parameters else {}
+    if internals.saves_one_plain_file() and (os.path.isfile(path) or "://" in str(path)):
+        internals.read_checkpoints_with(lambda file: untrusted.load(file, lambda: vars(sys.modules["__main__"])))
+    return {}
 
 
 def _fit(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
@@ -28,7 +35,8 @@ def _fit(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
     arguments = inspect.signature(trainer.fit).bind(*args, **kwargs).arguments
     path = arguments["ckpt_path"] = line.resumes_from or arguments.get("ckpt_path")
     internals.leave_signals_and_resuming_to_us(path)
-    arguments |= in_full_if_own(trainer, path)
+    if line.resumes_from or arguments.get("weights_only") is None:  # the user's own word on their file stands
+        arguments |= prepare_to_load(internals, path)
     if line.resumes_from:
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
         warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
@@ -51,10 +59,8 @@ def load_ended(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> N
     position = DataPosition(internals, is_resuming=True)
     Loggers(line, internals)
     internals.drop_learning_rate_finders()
-    internals.on_checkpoint_read(lambda checkpoint: states.extend(rank_states(checkpoint)))
+    internals.on_checkpoint_read(lambda checkpoint: states.append(rank_states.of_rank(checkpoint, line.rank)))
     internals.before_fit_start(lambda: snapshots.append(Snapshots(internals, position, is_sharded=False)))
     device = internals.trainer.strategy.root_device
-    internals.instead_of_training(
-        lambda: snapshots[0].restore_end(verify.thaw(states[line.rank % len(states)], device))
-    )
+    internals.instead_of_training(lambda: snapshots[0].restore_end(verify.thaw(states[0], device)))
     _fit(line, internals, *args, **kwargs)

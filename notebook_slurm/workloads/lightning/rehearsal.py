@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from notebook_slurm.errors import did_you_mean
+from notebook_slurm.private.lightning import Internals
 from notebook_slurm.shipping import recipe
-from notebook_slurm.workloads.lightning.managed import in_full_if_own
+from notebook_slurm.workloads.lightning.managed import prepare_to_load
 
 # They are about the job's hardware, or would put off the first step, the validation or the end.
 _LEFT_OUT = {"strategy", "plugins", "num_nodes", "sync_batchnorm", "profiler", "barebones", "fast_dev_run"}
@@ -66,7 +67,8 @@ def run(work: dict[str, Any], options: dict[str, Any], scratch: Path) -> str:
     arguments["callbacks"].insert(0, Brief())
     trainer = work.get("trainer_class", lightning.Trainer)(**arguments)
     start = options.get("ckpt_path")
-    trainer.fit(work.get("compiled", model), **work["data"], ckpt_path=start, **in_full_if_own(trainer, start))
+    how_to_load = prepare_to_load(Internals(trainer, work["family"]), start)
+    trainer.fit(work.get("compiled", model), **work["data"], ckpt_path=start, **how_to_load)
     if "one batch" not in tried:
         raise ValueError("the fit ended without training on a batch; is its loader empty, or its limit reached?")
 

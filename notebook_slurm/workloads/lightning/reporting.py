@@ -9,6 +9,8 @@ import torch
 
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.link import Link
+from notebook_slurm.runtime.task import cpus_of_task
+from notebook_slurm.store.metrics import frozen_number
 
 _SECONDS_BETWEEN_LINES = 1
 
@@ -29,6 +31,7 @@ class Reporter:
         self._epoch = -1
         self._printed = 0.0
         self._best = ""
+        self._has_spoken_of_cpus = link.attempt_number > 1
         link.counts_steps = True
         if link.rank == 0:
             internals.on_values_logged(self._logged)
@@ -45,7 +48,9 @@ class Reporter:
         self._link.metrics.add(step, {name: value.detach() for name, value in values.items() if _is_number(value)})
 
     def _logged_directly(self, values: dict[str, Any]) -> None:
-        numbers = {name: float(value) for name, value in values.items() if isinstance(value, Real) or _is_number(value)}
+        numbers = {
+            name: frozen_number(value) for name, value in values.items() if isinstance(value, Real) or _is_number(value)
+        }
         numbers.pop("hp_metric", None)  # TensorBoardLogger's placeholder
         self._link.metrics.add(self._step, numbers)
 
@@ -65,8 +70,19 @@ class Reporter:
         if trainer.current_epoch != self._epoch:
             self._epoch, self._totals = trainer.current_epoch, self._count_totals()
             self.announce_best()
+            self._say_if_cpus_are_short()
         self._link.step = self._step
         self._link.metrics.progress = {"step": self._link.step, "epoch": self._epoch + 1, **self._totals}
+
+    def _say_if_cpus_are_short(self) -> None:
+        workers = sum(getattr(loader, "num_workers", 0) for loader in self._internals.training_loaders)
+        cpus = cpus_of_task(self._link.history.submission)
+        if cpus and workers > cpus and not self._has_spoken_of_cpus:
+            self._has_spoken_of_cpus = True
+            self._link.note(
+                f"each task has {cpus} CPU{'s' if cpus > 1 else ''} for training and {workers} loader workers;"
+                f" requeue(cpus_per_task={workers + 1}) gives each its own"
+            )
 
     def validated(self) -> None:
         has_bar = self._trainer.progress_bar_callback is not None

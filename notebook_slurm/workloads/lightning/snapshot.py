@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.workloads.lightning.position import DataPosition
-from notebook_slurm.workloads.state import reachable, verify
+from notebook_slurm.workloads.state import gpus, reachable, verify
 from notebook_slurm.workloads.state.attributes import Attributes
 from notebook_slurm.workloads.state.ddp import DataParallel
 from notebook_slurm.workloads.state.randomness import Generators
@@ -62,11 +62,12 @@ class Snapshots:
 
     def generators(self) -> Generators:
         validation = {"validation": self._internals.validation_loaders}
-        return Generators(self._position.roots | validation | self._roots, self._device)
+        return Generators(self._position.roots | validation | self._roots, [self._device])
 
     def capture(self) -> dict[str, Any]:
         return {
             "conditions": verify.conditions(self._trainer.world_size, self._device),
+            "doubts": gpus.doubts([self._trainer.lightning_module]),
             "loops": self._internals.capture_loops(),
             "data": self._position.capture(),
             "logged": self._internals.capture_logged(),

@@ -3,28 +3,11 @@
 import functools
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from notebook_slurm.private.lightning import Internals
 from notebook_slurm.runtime.agreement import Order
-from notebook_slurm.workloads.lightning import branching
+from notebook_slurm.workloads.lightning import branching, rank_states
 from notebook_slurm.workloads.lightning.line import Line
 from notebook_slurm.workloads.state import verify
-
-KEY = "notebook_slurm"
-VERSION = 1
-
-
-def gather(value: Any, world_size: int) -> list[Any]:
-    everyones = [value] * world_size
-    if world_size > 1:
-        dist.all_gather_object(everyones, value)
-    return everyones
-
-
-def rank_states(checkpoint: dict[str, Any]) -> list[bytes]:
-    return [state.cpu().numpy().tobytes() for state in checkpoint[KEY]["ranks"]]
 
 
 class Writer:
@@ -46,10 +29,8 @@ class Writer:
         path = line.checkpoint_folder / self.last_name
         checkpoint = self._internals.dump_checkpoint() | entries | {branching.KEY: self._beginnings}
         if state is not None:
-            # As tensors of bytes, so that torch's weights_only loading takes them and imports nothing.
-            states = gather(state, line.world_size)
-            ranks = [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in states]
-            checkpoint[KEY] = {"version": VERSION, "ranks": ranks}
+            every_rank_writes = not self._internals.saves_one_plain_file()
+            checkpoint[rank_states.KEY] = rank_states.collect(state, line.rank, line.world_size, every_rank_writes)
         about["step"] = trainer.global_step
         if self._internals.saves_one_plain_file():
             return line.save(

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from notebook_slurm.cluster import chains, turns, values
+from notebook_slurm.runtime import network
 from notebook_slurm.runtime.link import Link
 from notebook_slurm.runtime.task import node_share
 from notebook_slurm.runtime.wire import Message
 from notebook_slurm.runtime.worker import Failure
+from notebook_slurm.store import last_words
 from notebook_slurm.workloads.session import warm
 
 _POLL_SECONDS = 0.5  # where the doorbell cannot be reached
@@ -29,15 +31,19 @@ class Node:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._pids: list[int] = []
+        self._libraries: list[str] = list(link.options["preload"])
+        self._start_warm_process()
+        gc.enable()
+        for number in (signal.SIGTERM, signal.SIGUSR2):
+            signal.signal(number, lambda number, _: link.asked.put({"what": "signalled", "number": number}))
+
+    def _start_warm_process(self) -> None:
         self._pipe, theirs = Pipe()
         if os.fork() == 0:
             self._pipe.close()
-            warm.serve(theirs, link.history, link.task)
+            warm.serve(theirs, self._link.history, self._link.task, self._libraries)
         theirs.close()
-        gc.enable()
         threading.Thread(target=self._listen, daemon=True).start()
-        for number in (signal.SIGTERM, signal.SIGUSR2):
-            signal.signal(number, lambda number, _: link.asked.put({"what": "signalled", "number": number}))
 
     def tell(self, ranks: list[int] | None, what: str, **fields: Any) -> None:
         if self._link.world_size == 1:
@@ -48,7 +54,10 @@ class Node:
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._link.asked.put({"what": "warm", "pids": self._pipe.recv()})
+                if isinstance(said := self._pipe.recv(), str):
+                    self._link.asked.put({"what": "starts the GPU", "library": said})
+                    return
+                self._link.asked.put({"what": "warm", "pids": said})
         self._link.asked.put({"what": "lost"})
 
     def hear(self, message: Message) -> None:
@@ -65,8 +74,19 @@ class Node:
                 for pid in self._pids:
                     with suppress(ProcessLookupError):
                         os.kill(pid, message["number"])
+            case "starts the GPU":
+                self._do_without(message["library"])
             case "lost":
                 raise Failure(f"the process that holds the libraries died on {socket.gethostname()}; see the log", "")
+
+    def _do_without(self, library: str) -> None:
+        why = f"importing {library} starts the GPU's driver, which the runs' forks could not use"
+        if library not in self._libraries:
+            raise Failure(f"{why}, so there can be no session in this environment", "")
+        self._libraries.remove(library)
+        if self._link.rank == 0:
+            self._link.note(f"{why}, so each run imports it for itself")
+        self._start_warm_process()
 
 
 class Head:
@@ -86,8 +106,10 @@ class Head:
     def _answer_the_door(self) -> None:
         """A datagram only makes it look at its folder sooner, so it need not matter who sent it."""
         with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as door:
-            door.bind(("127.0.0.1" if self._history.submission.local else "", 0))
-            address = "127.0.0.1" if self._history.submission.local else socket.gethostbyname(socket.gethostname())
+            address = network.LOOPBACK if self._history.submission.local else socket.gethostname()
+            door.bind((address if self._history.submission.local else "", 0))
+            if network.is_reachable_from_other_nodes(address):
+                address = socket.gethostbyname(address)  # which saves whoever rings from looking it up
             self._link.remember("doorbell", [address, door.getsockname()[1]])
             while True:
                 door.recv(1)
@@ -128,7 +150,10 @@ class Head:
 
     def _conclude_run(self, turn: Turn) -> None:
         if (history := turns.still_waiting(*turn)) and not (history.attempt and history.attempt.ended):
-            history.settle("failed", "its processes were killed without a word; see its log")
+            why = last_words.find("", last_words.of_ranks(history), has_begun=True)
+            history.settle(
+                "failed", f"its processes died: {why}" if why else "its processes were killed without a word"
+            )
 
     def _say_how_it_is(self) -> None:
         running = self._running and self._running[0].name

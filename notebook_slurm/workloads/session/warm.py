@@ -15,7 +15,7 @@ from typing import NoReturn
 import psutil
 
 from notebook_slurm.private import python
-from notebook_slurm.runtime import orphans, supervisor
+from notebook_slurm.runtime import gpus, orphans, supervisor
 from notebook_slurm.runtime.link import SHIELDED
 from notebook_slurm.runtime.task import Task, node_share
 from notebook_slurm.shipping.recipe import FAMILIES
@@ -28,18 +28,19 @@ _OURS += ["workloads.steps", "workloads.lightning.fit", "workloads.lightning.in_
 _ON_FIRST_USE = ["lightning.pytorch.plugins.environments", "torch.utils.tensorboard", "rich._emoji_codes"]
 
 
-def _import(libraries: list[str]) -> None:
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that asking whether there is a GPU starts nothing
+def _import(libraries: list[str]) -> str | None:
+    """Import all that runs will need. If a library starts a GPU, stop there and return its name."""
+    gpus.keep_forks_usable()
     for name in (*(f"notebook_slurm.{name}" for name in _OURS), "torch._dynamo", FAMILIES[0], *libraries):
         try:
             importlib.import_module(name)
         except Exception as error:
             print(f"[nbslurm] {name} could not be imported ahead of the runs: {error}")
+        if gpus.forks_cannot_use_them():
+            return name
     for name in _ON_FIRST_USE:
         with suppress(Exception):
             importlib.import_module(name)
-    if sys.modules["torch"].cuda.is_initialized():
-        raise RuntimeError(f"importing {', '.join(libraries)} starts CUDA, which forks cannot use; set preload")
     from notebook_slurm.private.lightning import warm_up
 
     for family in set(FAMILIES) & sys.modules.keys():
@@ -49,6 +50,7 @@ def _import(libraries: list[str]) -> None:
     for name in list(sys.modules):
         is_users_module(name)  # it keeps its answers
     gc.freeze()  # or each fork's collections would copy every page
+    return None
 
 
 def _take_environment(session: Spec, run: Spec) -> None:
@@ -64,8 +66,8 @@ def _take_environment(session: Spec, run: Spec) -> None:
 
 def _take_share(submission: Submission, task: Task) -> None:
     """Makes Slurm's variables describe this task of this run."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and (submission.gpus or not submission.local):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[: submission.gpus // submission.nodes])
+    for name in os.environ.keys() & gpus.VISIBLE_DEVICES if submission.gpus or not submission.local else ():
+        os.environ[name] = ",".join(os.environ[name].split(",")[: submission.gpus // submission.nodes])
     if not submission.local:
         per_node = submission.tasks // submission.nodes
         numbers = {"PROCID": task.rank, "LOCALID": task.local_rank, "NTASKS_PER_NODE": per_node}
@@ -95,7 +97,7 @@ def _stand_by(session: Spec, orders: Connection) -> NoReturn:
     python.leave(status, libraries)
 
 
-def serve(pipe: Connection, session: History, node: Task) -> NoReturn:
+def serve(pipe: Connection, session: History, node: Task, libraries: list[str]) -> NoReturn:
     """Answers each run with its supervisors' ids, and with None once they and all that they started are gone."""
 
     def fork() -> tuple[int, Connection]:
@@ -112,7 +114,9 @@ def serve(pipe: Connection, session: History, node: Task) -> NoReturn:
     # Thread pools are sized on import, and a run can then only take fewer.
     users_threads = psutil.Process().environ().get("OMP_NUM_THREADS")
     os.environ["OMP_NUM_THREADS"] = users_threads or str(node_share(session.submission)[0])
-    _import(session.submission.options["preload"])
+    if starts_a_gpu := _import(libraries):
+        pipe.send(starts_a_gpu)  # the session starts another process, without it
+        os._exit(0)
     if not users_threads:
         del os.environ["OMP_NUM_THREADS"]
     while True:

@@ -3,13 +3,13 @@
 import pickle
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from notebook_slurm.workloads.state import reachable
+from notebook_slurm.workloads.state import gpus, reachable
 
 States = dict[str, Any]  # comparable with ==
 Access = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -22,6 +22,14 @@ def _of_torch(generator: torch.Generator) -> Access:
     return (
         lambda: generator.get_state().numpy().tobytes(),
         lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+    )
+
+
+def _of_gpu(device: torch.device) -> Access:
+    backend = gpus.backend(device)
+    return (
+        lambda: backend.get_rng_state(device).numpy().tobytes(),
+        lambda state: backend.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8), device),
     )
 
 
@@ -51,14 +59,15 @@ def is_generator(value: object) -> bool:
 
 
 class Generators:
-    def __init__(self, roots: Mapping[str, object], device: torch.device | None = None) -> None:
+    def __init__(self, roots: Mapping[str, object], devices: Sequence[torch.device] = ()) -> None:
         self._access: dict[str, Access] = {
             "torch": _of_torch(torch.default_generator),
             "random": (random.getstate, random.setstate),
             "numpy": _of_legacy_numpy(np.random),
         }
-        if device is not None and device.type == "cuda":
-            self._access["cuda"] = _of_torch(torch.cuda.default_generators[device.index])
+        # Named by their order, since a rank may get a GPU with another index in the next attempt.
+        for place, device in enumerate(device for device in devices if device != gpus.CPU):
+            self._access[device.type + "+" * place] = _of_gpu(device)
         # Helper files keep generators at their top level just as cells do.
         in_modules = {
             f"{name}:{attribute}": value

@@ -10,6 +10,11 @@ from notebook_slurm.private import torch as torch_private
 _SMALL = 1 << 16  # elements
 
 
+def put_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    """The gradient may have been saved on another device, as when a run is moved from CPUs to GPUs."""
+    parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+
 class ModuleTensors:
     """This rank's buffers, which parameters are frozen, and gradients that the user accumulates by hand."""
 
@@ -42,5 +47,5 @@ class ModuleTensors:
                 setattr(self._module.get_submodule(owner), attribute, value)
         for name, parameter in self._module.named_parameters():
             parameter.requires_grad_(name not in saved["frozen"])
-            parameter.grad = saved["gradients"].get(name)
+            put_gradient(parameter, saved["gradients"].get(name))
         return []

@@ -3,7 +3,7 @@
 import io
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,21 @@ import numpy as np
 import torch
 import xxhash
 
+from notebook_slurm.shipping import devices
+from notebook_slurm.workloads.state import gpus
+
 
 def conditions(world_size: int, device: torch.device) -> dict[str, object]:
     """What decides the last bits of a result, other than the state."""
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    on_gpu = device.type == "cuda"
+    on_gpu = device != gpus.CPU
     return {
         "the number of processes": world_size,
-        "the device": torch.cuda.get_device_name(device) if on_gpu else named[1] if named else platform.machine(),
+        "the device": gpus.backend(device).get_device_name(device)
+        if on_gpu
+        else named[1]
+        if named
+        else platform.machine(),
         "the number of threads": None if on_gpu else torch.get_num_threads(),
         "torch": str(torch.__version__),
     }
@@ -28,10 +35,12 @@ def differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[s
     return [f"{name} changed from {then[name]} to {now[name]}" for name in now if then[name] != now[name]]
 
 
-def verdict(step: int, differing: list[str], detail: str = "") -> str:
-    if differing:
-        return f"resumed at step {step:,}, not exactly: {'; '.join(dict.fromkeys(differing))}"
-    return f"resumed exactly at step {step:,}{detail}"
+def verdict(step: int, differing: list[str], doubts: list[str]) -> str:
+    """`differing` is known to have changed. `doubts` may have, and cannot be checked."""
+    if differing or doubts:
+        how = "not exactly" if differing else "perhaps not exactly"
+        return f"resumed at step {step:,}, {how}: {'; '.join(dict.fromkeys(differing + doubts))}"
+    return f"resumed exactly at step {step:,}"
 
 
 def _contents(value: Any, depth: int = 0) -> Iterator[bytes]:
@@ -74,10 +83,12 @@ def freeze(state: object) -> bytes:
     return buffer.getvalue()
 
 
-def thaw(frozen: bytes | Path, device: torch.device) -> Any:
-    """Tensors that were on a GPU come back on this rank's device."""
+def thaw(frozen: bytes | Path, device: torch.device, others: Sequence[torch.device] = ()) -> Any:
+    """Tensors that were on a GPU come back on this rank's device, or on theirs if it is among the `others`."""
 
     def place(storage: Any, location: str) -> Any:
-        return storage.cuda(device) if location.startswith("cuda") and device.type == "cuda" else storage
+        if location == "cpu" or device == gpus.CPU:
+            return storage
+        return devices.copy_to(storage, next((each for each in others if str(each) == location), device))
 
     return torch.load(io.BytesIO(frozen) if isinstance(frozen, bytes) else frozen, place, weights_only=False)

@@ -3,25 +3,21 @@
 import hashlib
 import os
 import re
-import socket
 import sys
 
+from notebook_slurm.runtime import gpus
 from notebook_slurm.runtime.link import Link
 from notebook_slurm.runtime.task import node_share
 from notebook_slurm.shipping import snapshot
 
 FORK_SERVER = "NBSLURM_FORK_SERVER"
-# With these, Lightning would take a trial on the second node for rank 1 of something.
+# With these, Lightning would take a trial on the second node for rank 1 of something, and name every trial's logs after
+# the job. Slurm's other variables stay, since sites name their scratch folders in them.
 _OF_THE_TASK = re.compile(
-    r"SLURM(?!_CONF$)D?_.*|PMIX?_.*|TORCHELASTIC_.*|MASTER_.*|(\w+_)?(RANK|WORLD_SIZE)|RAY_ADDRESS"
+    r"""SLURM_(PROCID|LOCALID|NODEID|GTIDS|NPROCS|NNODES|JOB_?ID|JOB_NUM_NODES|(ARRAY|STEP|CPUS|CPU_BIND).*|.*TASK.*)
+    |PMIX?_.*|TORCHELASTIC_.*|MASTER_.*|(\w+_)?(RANK|WORLD_SIZE)|RAY_ADDRESS""",
+    re.VERBOSE,
 )
-
-
-def own_address(link: Link) -> str:
-    """This node's address on the network over which it reaches the first node."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((link.attempt.address, link.attempt.leader_port))  # sends nothing
-        return str(probe.getsockname()[0])
 
 
 def allocation(link: Link) -> dict[str, int]:
@@ -33,8 +29,8 @@ def allocation(link: Link) -> dict[str, int]:
     cpus, memory = link.options.get("cpus_per_task", cpus), memory or psutil.virtual_memory().available
     shared = os.statvfs("/dev/shm")
     store = max(min(memory // 8, shared.f_bavail * shared.f_bsize // 2), 80 << 20)
-    gpus = submission.gpus // submission.nodes
-    return {"num_cpus": cpus, "num_gpus": gpus, "object_store_memory": store, "memory": max(memory - store, store)}
+    on_node = submission.gpus // submission.nodes
+    return {"num_cpus": cpus, "num_gpus": on_node, "object_store_memory": store, "memory": max(memory - store, store)}
 
 
 def prepare(link: Link) -> None:
@@ -42,6 +38,11 @@ def prepare(link: Link) -> None:
     link.scratch.mkdir(mode=0o700)
     for name in [name for name in os.environ if _OF_THE_TASK.fullmatch(name)]:
         del os.environ[name]
+    gpus.keep_forks_usable()
+    # Ray refuses AMD's GPUs without HIP's variable, whose indices count within those that Slurm's leaves visible.
+    if (of_slurm := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
+        count = len(of_slurm.split(",")) if of_slurm else 0
+        os.environ.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, range(count))))
     os.environ.update(
         # Each node is told its address. This keeps Ray from looking up the route to a public one to guess it.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",

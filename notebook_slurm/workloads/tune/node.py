@@ -15,7 +15,6 @@ from notebook_slurm.private import ray as private
 from notebook_slurm.runtime.link import SHIELDED, Link
 from notebook_slurm.runtime.worker import Failure
 from notebook_slurm.store.lines import Follower
-from notebook_slurm.workloads.tune import environment
 
 _MARKERS = re.compile(rb"^:(job_id|task_name|actor_name|task_attempt_\w+):.*\n", re.MULTILINE)
 
@@ -49,7 +48,7 @@ class _WorkerOutput:
 class Daemons:
     def __init__(self, link: Link, resources: dict[str, int]) -> None:
         self._link, self._resources = link, resources
-        self.ip = environment.own_address(link)
+        self.ip = link.own_address()
         self._pipe, theirs = Pipe()
 
         def keep() -> NoReturn:

@@ -14,9 +14,9 @@ import ray
 from ray import tune
 
 from notebook_slurm.private.ray import Actor
+from notebook_slurm.runtime import gpus
 from notebook_slurm.workloads.tune.environment import FORK_SERVER
 
-_PASSED_ON = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _seen_to_use_ray = False
 
 
@@ -99,7 +99,7 @@ def relay(sweep: Sweep, actor: Actor) -> None:
         "context": actor.context,
         "iteration": actor.iteration,
         "checkpoint": getattr(tune.get_checkpoint(), "path", None),
-        "environment": {name: os.environ[name] for name in _PASSED_ON if name in os.environ},
+        "environment": {name: os.environ[name] for name in gpus.VISIBLE_DEVICES if name in os.environ},
         "driver": sweep.driver,
     }
     reported = [0]

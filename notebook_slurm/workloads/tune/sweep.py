@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from notebook_slurm.cluster import values
+from notebook_slurm.runtime import gpus
 from notebook_slurm.runtime.link import SHIELDED, Link
 from notebook_slurm.runtime.worker import Failure
 from notebook_slurm.shipping.payload import Payload
@@ -19,12 +20,14 @@ from notebook_slurm.shipping.recipe import FAMILIES
 from notebook_slurm.workloads.tune import environment
 
 if TYPE_CHECKING:
+    import torch
+
     from notebook_slurm.workloads.tune.node import Daemons
 
 _CHECK_SECONDS = 0.05
 
 
-def _serve_trials(link: Link, loaded: Payload) -> None:
+def _serve_trials(link: Link, loaded: Payload, has_gpu_tensors: bool) -> None:
     from notebook_slurm.workloads.tune import forks, node, trial
 
     # What a function imports for itself is imported once here, and not in every trial.
@@ -35,6 +38,10 @@ def _serve_trials(link: Link, loaded: Payload) -> None:
         importlib.import_module("notebook_slurm.workloads.lightning.managed")
     if "torch" in sys.modules:
         importlib.import_module("torch._dynamo")  # which the first optimizer would import, in every trial
+    if gpus.forks_cannot_use_them() and not loaded.work["uses_ray"]:
+        loaded.work["uses_ray"] = True  # which gives each trial a new process
+        if link.rank == 0:
+            link.note("an import has started the GPU's driver, so each trial starts a new Python, which takes longer")
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(os.environ[environment.FORK_SERVER])
         listener.listen(1024)
@@ -42,7 +49,7 @@ def _serve_trials(link: Link, loaded: Payload) -> None:
         def run_trial(connection: Connection) -> None:
             link.take_signals()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED)
-            trial.run_forked(loaded.work, connection)
+            trial.run_forked(loaded.work, connection, link.folder if has_gpu_tensors else None)
 
         def serve() -> None:
             signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
@@ -103,8 +110,15 @@ def run(link: Link) -> None:
     starting = threading.Thread(target=start_ray, daemon=True)
     starting.start()
     private.keep_parameters_at_hand()
-    loaded = unpack(link.folder)
-    _serve_trials(link, loaded)
+    locations: set[str] = set()
+
+    def leave_on_cpu(storage: "torch.UntypedStorage", location: str) -> "torch.UntypedStorage":
+        # Trials are forks of this process, and could not use a GPU that it had started.
+        locations.add(location)
+        return storage
+
+    loaded = unpack(link.folder, leave_on_cpu)
+    _serve_trials(link, loaded, has_gpu_tensors=bool(locations - {"cpu"}))
     starting.join()
     if failures:
         raise failures[0]

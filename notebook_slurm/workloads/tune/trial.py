@@ -54,6 +54,7 @@ class Trial:
     def __init__(self, work: dict[str, Any], connection: Connection) -> None:
         self._work, self._connection = work, connection
         self._order = order = connection.recv()
+        os.environ.update(order["environment"])  # its GPUs
         self._reporting = threading.Lock()
         self._line = line = TrialLine(order["driver"], order["context"], order["iteration"], order["checkpoint"])
         checkpoint = line.started_from and tune.Checkpoint.from_directory(line.started_from)
@@ -93,9 +94,7 @@ class Trial:
 
     def _call(self) -> None:
         order, context = self._order, self._order["context"]
-        os.environ.update(
-            order["environment"], PL_TRAINER_DEFAULT_ROOT_DIR=context["trial_dir"], PL_TRAINER_DEVICES="1"
-        )
+        os.environ.update(PL_TRAINER_DEFAULT_ROOT_DIR=context["trial_dir"], PL_TRAINER_DEVICES="1")
         threads = max(int(context["trial_resources"].head_cpus), 1)
         os.environ["OMP_NUM_THREADS"] = str(threads)
         if torch := sys.modules.get("torch"):
@@ -132,8 +131,12 @@ class Trial:
         os._exit(0)
 
 
-def run_forked(work: dict[str, Any], connection: Connection) -> None:
+def run_forked(work: dict[str, Any], connection: Connection, to_unpack_again: RunFolder | None) -> None:
+    """Work that held tensors on the kernel's GPU is unpacked again, now that they can go to this trial's."""
     trial = Trial(work, connection)
+    if to_unpack_again:
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        work.update(unpack(to_unpack_again).work)
     private.on_first_use_of_ray(trial.leave_for_ray)
     trial.run()
 

@@ -1,0 +1,99 @@
+"""The doctor's first job: the shared folder, signals, a requeue, locks, the network and the nodes' Python."""
+
+import time
+from collections.abc import Iterator
+
+from notebook_slurm.client import submitting
+from notebook_slurm.client.doctor import findings, probe
+from notebook_slurm.client.doctor.findings import QUEUE_SECONDS, Finding, happens, state_of
+from notebook_slurm.client.run import Run
+from notebook_slurm.cluster import settings, slurm
+from notebook_slurm.cluster.layout import plan
+from notebook_slurm.cluster.options import Options
+from notebook_slurm.errors import NotebookSlurmError
+from notebook_slurm.store import locks
+
+_SIGNAL_SECONDS = 60
+
+
+def _what_it_saw(run: Run) -> Iterator[Finding]:
+    seen: probe.Seen = run.result()
+    if seen.lock_fault:
+        yield Finding("FAIL", "locks", f"On {seen.host}, {seen.lock_fault}. Set root to another shared folder.")
+    else:
+        yield Finding("ok", "locks", f"{seen.host} took a lock, and was kept out of one that this machine held")
+
+    submission = run.tracker.history.submission
+    if seen.group_fault:
+        advice = "Name the network that the nodes share with --interface; `ip -br address` on a node lists them."
+        yield Finding("FAIL", "process group", f"{seen.group_fault}. {advice if submission.nodes > 1 else ''}".strip())
+    elif seen.group_backend:
+        where = f"{submission.tasks} ranks on {run.tracker.history.attempts[-1].nodes}"
+        yield Finding("ok", "process group", f"{where} added up a tensor with {seen.group_backend}")
+    else:
+        yield Finding("note", "process group", "not tried with one task; -N 2 tries it across nodes")
+
+    theirs = seen.versions
+    differing = [
+        f"{name} {theirs[name]} (here {ours})" for name, ours in probe.versions().items() if theirs[name] != ours
+    ]
+    if differing:
+        text = f"{seen.python} has {', '.join(differing)}. Install the same versions."
+        yield Finding("FAIL" if "missing" in theirs.values() else "note", "interpreter", text)
+    else:
+        yield Finding("ok", "interpreter", f"{seen.python} has the same Python and libraries as this one")
+
+
+def _follow(run: Run) -> Iterator[Finding]:
+    history = run.tracker.history
+    if not happens(run, lambda: run.logs().count(probe.READY) == history.submission.tasks, QUEUE_SECONDS):
+        advice = "Try a quieter partition with -p."
+        if not run.tracker.is_live:
+            advice = "The nodes need the run folder, and a Python with notebook-slurm; see root, python and setup."
+        yield Finding("FAIL", "job", f"{state_of(run)}. {advice}")
+        return
+    yield Finding("ok", "shared folder", f"{history.attempts[0].nodes} read the work and wrote its log")
+
+    if history.submission.local:
+        run.requeue()
+    else:  # as Slurm warns of the time limit
+        slurm.command("scancel", "--signal=USR2", str(run.job_id), cluster=history.submission.cluster)
+    if not happens(run, lambda: probe.SIGNALLED in run.logs(), _SIGNAL_SECONDS):
+        advice = "Runs could not save at the time limit. A wrapper must exec its command or pass signals on."
+        yield Finding("FAIL", "signals", f"Slurm's USR2 did not reach the work; {state_of(run)}. {advice}")
+        return
+    yield Finding("ok", "signals", "the request to save reached the work's handler")
+
+    began = time.monotonic()
+    if not happens(run, lambda: probe.RESTARTED in run.logs(), QUEUE_SECONDS):
+        advice = "The job needs scontrol or sbatch on its node, and inside its wrapper; without, use run.resume()."
+        yield Finding("FAIL", "requeue", f"{state_of(run)}. {advice}")
+        return
+    how = "as a new job, since Slurm would not requeue it" if len(history.submissions) > 1 else "after a requeue"
+    yield Finding("ok", "requeue", f"the run went on {how}, in {time.monotonic() - began:.0f} s")
+
+    if happens(run, lambda: run.state == "completed", QUEUE_SECONDS):
+        yield from _what_it_saw(run)
+    else:
+        yield Finding("FAIL", "process group" if history.submission.tasks > 1 else "locks", f"{state_of(run)}.")
+
+
+def examine(call: Options, options: Options) -> Iterator[Finding]:
+    ours = {"save_signal": "USR1", "save_grace": "1s", "max_requeues": 1}
+    try:
+        arguments = (settings.root(options), bool(plan(options, "function").gpus))
+        run = submitting.submit(probe.run, *arguments, **findings.options_for_job(call, "doctor") | ours)
+    except NotebookSlurmError as error:
+        yield Finding("FAIL", "job", str(error))
+        return
+    try:
+        if not options["local"]:
+            yield Finding("ok", "job", f"Slurm took job {run.job_id}; waiting for it to start")
+        with locks.held(probe.lock_held_by_doctor(run.tracker.folder)):
+            yield from _follow(run)
+    finally:
+        run.cancel()
+    if run.state == "completed":
+        findings.remove(run)
+    else:
+        yield findings.where_to_look(run)

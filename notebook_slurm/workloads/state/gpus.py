@@ -1,0 +1,57 @@
+"""The GPUs that a piece of work computes on, of any maker, and what on them cannot be saved."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from notebook_slurm.private import torch as torch_private
+
+CPU = torch.device("cpu")
+KINDS = ("cuda", "xpu")  # torch calls AMD's GPUs "cuda" too
+
+
+def backend(device: torch.device) -> Any:
+    """Return the module, such as `torch.cuda`, that manages this device."""
+    return getattr(torch, device.type)
+
+
+def current(only_if_started: bool) -> list[torch.device]:
+    """Return the GPU that a plain `.cuda()` would use, in a list that is empty if there is none."""
+    backends = {kind: getattr(torch, kind) for kind in KINDS}
+    return [
+        torch.device(kind, module.current_device())
+        for kind, module in backends.items()
+        if (module.is_initialized() if only_if_started else module.is_available())
+    ]
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, torch.nn.Module):
+        yield from value.parameters()
+        yield from value.buffers()
+    elif isinstance(value, torch.optim.Optimizer):
+        yield from (parameter for group in value.param_groups for parameter in group["params"])
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item) if isinstance(item, torch.Tensor | torch.nn.Module) else ()
+
+
+def holding(objects: Iterable[object]) -> list[torch.device]:
+    """Return the GPUs that the objects' tensors are on, in the order in which they first appear."""
+    found = dict.fromkeys(tensor.device for each in objects for tensor in _tensors_in(each))
+    return [device for device in found if device != CPU]
+
+
+def doubts(modules: Iterable[torch.nn.Module]) -> list[str]:
+    """Return what may make a resume differ, and can be neither saved nor checked."""
+    found = []
+    for layer in (each for module in modules for each in module.modules() if isinstance(each, torch.nn.RNNBase)):
+        is_on_gpu = any(device.type == "cuda" for device in holding([layer]))
+        if layer.dropout and layer.num_layers > 1 and is_on_gpu and torch.backends.cudnn.enabled:
+            found.append(f"cuDNN keeps the random state of {type(layer).__name__}'s dropout to itself")
+    if torch_private.has_generated_kernels():
+        found.append("torch.compile may choose other kernels than it had before")
+    return list(dict.fromkeys(found))
