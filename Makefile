@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # The release that the tests are known to pass on. The package itself takes any recent one.
 TORCH ?= torch==2.13.0
+# A Python that has torch already, as a conda environment often does, lends it to the environment made here.
+FIND_TORCH = import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)
 OLDEST = $(VENV)/oldest-lightning/site-packages
 HF = $(VENV)/hugging-face
 ESLINT = $(VENV)/eslint/node_modules/.bin/eslint
 PIP = $(BIN)/python -m pip install --quiet
-PYTEST = $(BIN)/python -m pytest -n 3 --dist worksteal
+IN_PARALLEL = -n 3 --dist worksteal
+PYTEST = $(BIN)/python -m pytest $(IN_PARALLEL)
+# A machine with a GPU may have no network, so its own Python serves where there is no environment yet.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: demo test quick lint system
+.PHONY: demo test gpu-test quick lint system
 
 demo: $(VENV)/installed
 	$(BIN)/nbslurm demo
@@ -17,6 +22,12 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev $(OLDEST) $(HF)/downloaded system
 	$(PYTEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m both_ends
+	$(BIN)/python -m tests.second_site $(IN_PARALLEL) -m "both_sites or second_site"
+
+gpu-test: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+gpu-test:
+	TEST_NEEDS_GPU=1 $(GPU_PYTHON) -m pytest tests/test_gpu.py
+	$(GPU_PYTHON) -m benchmarks.gpu_step
 
 quick: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q -m "not slow"
@@ -34,8 +45,8 @@ system:
 
 # The sidebar is copied into the environment, even by an editable install.
 $(VENV)/installed: pyproject.toml $(shell find extensions/jupyterlab -type f)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(PIP) "$(TORCH)"
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV) $$($(PYTHON) -c "$(FIND_TORCH)" && echo --system-site-packages)
+	$(BIN)/python -c "$(FIND_TORCH)" || $(PIP) "$(TORCH)" || $(PIP) torch
 	$(PIP) -e .
 	touch $@
 

@@ -110,7 +110,7 @@ class Kernel:
         return output
 
     def value(self, expression):
-        return eval(self.run(f"print(repr({expression}))").printed.splitlines()[-1])
+        return eval(self.run(f"print(repr(({expression})))").printed.splitlines()[-1])
 
     def kill_and_restart(self):
         self.manager.restart_kernel(now=True)

@@ -308,23 +308,3 @@ def test_a_sharded_strategy_saves_and_resumes_through_its_own_checkpoints(interr
     assert_same_weights(run.result(), expected)
     assert all(path.is_dir() for path in run.checkpoints)
     check_resumes(run, 1)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_random_state_and_loading_on_the_cpu():
-    def build():
-        return Net(), loaders(pin_memory=True, **WORKERS), EPOCHS | {"accelerator": "gpu", "devices": 1}
-
-    run = submit_fit(build, Interrupt(*PLACES))
-    expected = plain_fit(build)
-    assert_same_weights(run.result(), expected)
-    check_resumes(run, len(PLACES))
-    assert ns.submit(lambda: torch.ones(3, device="cuda")).result().device.type == "cpu"
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_works_in_each_fork_of_a_session(interrupted):
-    def build():
-        return Net(), loaders(), EPOCHS | {"accelerator": "gpu", "devices": 1}
-
-    assert_same_weights(interrupted(build, *PLACES).result(), plain_fit(build))

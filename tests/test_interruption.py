@@ -31,7 +31,9 @@ from tests.training import (
 )
 
 LINUXPROC = {"ProctrackType": "proctrack/linuxproc"}
-both_trackers = pytest.mark.parametrize("tracker", [{}, LINUXPROC], ids=["cgroup", "linuxproc"])
+both_trackers = pytest.mark.parametrize(
+    "tracker", [{"ProctrackType": "proctrack/cgroup"}, LINUXPROC], ids=["cgroup", "linuxproc"]
+)
 
 
 def simple():

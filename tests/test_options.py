@@ -1,6 +1,5 @@
 """Options, settings and layouts, with no job started."""
 
-import os
 import re
 import shlex
 import subprocess
@@ -15,7 +14,7 @@ from hypothesis import strategies as st
 import notebook_slurm as ns
 from notebook_slurm import UsageError, cli
 from notebook_slurm.client.devices import reconcile
-from notebook_slurm.cluster import environment, flags, jobs, options, values
+from notebook_slurm.cluster import flags, job_script, options, place, slurm, values
 from notebook_slurm.cluster import settings as files
 from notebook_slurm.cluster.layout import plan
 from notebook_slurm.notebook import words
@@ -67,7 +66,7 @@ def test_any_value_is_refused_or_parses_again_to_itself(name, typed):
 
 def script(**given):
     resolved = options.combine(options.DEFAULTS, options.parse(given))
-    return jobs.script(RunFolder(Path("/runs/x")), Spec("x", "fit", "/", "python"), resolved, 1)
+    return job_script.text(RunFolder(Path("/runs/x")), Spec("x", "fit", "/", "python"), resolved, 1)
 
 
 @seeded
@@ -105,8 +104,10 @@ def test_the_interpreter_and_the_wrapper_reach_the_shell_as_plain_words(name, ty
         line = next(line for line in script(**{name: typed}).splitlines() if line.startswith("srun"))
     except UsageError:
         return
-    printed = subprocess.check_output(["bash", "-c", f"srun() {{ printf '%s\\0' \"$@\"; }}; {line} false"], text=True)
-    after_task = printed.partition("\0task\0")[2].partition("\0-P\0")[0].split("\0")
+    # srun starts the task, and the task prints what it would have become.
+    stand_ins = """srun() { while [[ $1 == -* ]]; do shift; done; "$@"; }; exec() { shift; printf '%s\\0' "$@"; }"""
+    printed = subprocess.check_output(["bash", "-c", f"{stand_ins}; export -f exec; {line} false"], text=True)
+    after_task = printed.partition("\0-P\0")[0].split("\0")
     assert after_task == ([typed] if name == "python" else [*shlex.split(typed), "python"])
 
 
@@ -164,7 +165,7 @@ SPELLINGS = [
 
 @pytest.mark.parametrize(("line", "meant"), SPELLINGS)
 def test_a_spelling_means_the_same_in_the_magic_the_call_and_the_command(line, meant, monkeypatch, capsys):
-    monkeypatch.setattr(jobs.slurm, "is_present", lambda: True)
+    monkeypatch.setattr(slurm, "is_present", lambda: True)
     monkeypatch.delenv("NOTEBOOK_SLURM_LOCAL")
     Path("train.py").touch()
     pairs = re.findall(r"(?:--([\w-]+)|-(\w))[ =]?['\"]?([^\s'\"]+)", line)
@@ -298,7 +299,66 @@ def test_root_expands_variables(monkeypatch):
         files.root({"root": "$NO_SUCH_PLACE/runs"})
 
 
-def test_only_what_cannot_be_secret_is_recorded():
-    plain = {"PATH": "/opt/spack/gcc-12-abcdefgh1234567890abcdefgh/bin", "TOKENIZERS_PARALLELISM": "no", "DATA": "a/b"}
-    secret = {"HF_TOKEN": "x", "WANDB_API_KEY": "x", "URL": "https://me:pw@host", "ODD": os.urandom(20).hex()}
-    assert environment.recordable(plain | secret) == (plain, sorted(secret))
+def test_the_number_of_nodes_follows_from_the_tasks_as_in_sbatch():
+    assert {"#SBATCH --nodes=2", "#SBATCH --gpus-per-node=2"} <= set(
+        script(ntasks=4, ntasks_per_node=2, gpus_per_task=1).splitlines()
+    )
+
+
+def test_a_fit_sees_all_of_its_nodes_gpus():
+    assert "gpu-bind" not in script(gpus=2, gpu_bind="closest")
+
+
+@pytest.mark.parametrize(
+    "line", ["--sbatch-args --image=a:1 --sbatch-args '--volume /x:/y'", '--sbatch-args="--image=a:1 --volume /x:/y"']
+)
+def test_words_for_a_sites_plugin_are_passed_on(line):
+    assert from_magic(line)[1] == flags.parse(shlex.split(line))[1]
+    assert "#SBATCH --image=a:1 --volume /x:/y" in script(**from_magic(line)[1]).splitlines()
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"image": "a:1"}, "goes in sbatch_args or srun_args: sbatch_args='--image=VALUE'"),
+        ({"container_image": "a:1"}, "goes in sbatch_args or srun_args"),
+        ({"sbatch_args": "--image=a -o log"}, "-o cannot go in sbatch_args: logs go to"),
+        ({"srun_args": ["--ntasks=4"]}, "give it as the option ntasks"),
+        ({"srun_args": "--mpi=none; rm x"}, None),
+        ({"srun_args": "python"}, "takes options for Slurm"),
+        ({"clusters": "a,b"}, "takes one name"),
+    ],
+)
+def test_words_for_slurm_cannot_change_the_job_behind_our_back(given, cause):
+    if cause is None:
+        assert " '--mpi=none;' rm x bash " in script(**given)
+    else:
+        with pytest.raises(UsageError, match=cause):
+            options.parse(given)
+
+
+@pytest.mark.parametrize(("variable", "cluster"), [("far", "far"), ("all", None), ("near,far", None)])
+def test_slurms_own_variable_names_the_cluster(variable, cluster, monkeypatch):
+    monkeypatch.setenv("SLURM_CLUSTERS", variable)
+    assert files.resolve({}).get("clusters") == cluster
+
+
+def test_in_setup_a_variable_of_the_shell_wins_over_the_notebooks():
+    line = '--setup "export PATH=/x:$PATH; for i in 1; do echo $i $lr {PATH}; done"'
+    parsed = from_magic(line, PATH="data", i=7, lr=0.1)[1]
+    assert parsed["setup"] == ["export PATH=/x:$PATH; for i in 1; do echo $i 0.1 data; done"]
+
+
+@pytest.mark.parametrize(
+    ("given", "sign"),
+    [({"partition": "gpu"}, "--partition is set"), ({"gpus": 4}, "this machine has none"), ({}, "belongs to a Slurm")],
+)
+def test_work_for_a_cluster_does_not_run_here_because_sbatch_is_missing(given, sign, monkeypatch, capsys):
+    monkeypatch.delenv("NOTEBOOK_SLURM_LOCAL")
+    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.setenv("SLURM_CONF", "/nowhere/slurm.conf")
+    monkeypatch.setattr(place, "_GPU_DEVICE_FILES", ["/nowhere/gpu*"])
+    with pytest.raises(UsageError, match=f"no working sbatch on PATH, but .*{sign}.*--local"):
+        ns.submit(print, **given)
+    ns.submit(print, **given, local=True, dry_run=True)
+    assert "#SBATCH" not in capsys.readouterr().out

@@ -10,9 +10,11 @@ import torch
 pytestmark = pytest.mark.both_ends
 IN_MODULES = {
     "atexit": "_run_exitfuncs",
+    "multiprocessing.context": "_default_context._default_context",
+    "torch._dynamo.utils": "counters",
     "threading": "_shutdown",
     "lightning.fabric.utilities.registry": "entry_points",
-    "cloudpickle.cloudpickle": "_code_reduce _make_skeleton_class _make_skeleton_enum",
+    "cloudpickle.cloudpickle": "_builtin_type _class_setstate _code_reduce _make_skeleton_class _make_skeleton_enum",
     "submitit.slurm.slurm": "_make_sbatch_string SlurmExecutor._get_job_id_from_submission_command",
     "submitit.local.local": "Controller.start_tasks Controller.run LOCAL_REQUEUE_RETURN_CODE",
     "torch": "Tensor._version distributed.Reducer._rebuild_buckets distributed.Reducer.prepare_for_forward",

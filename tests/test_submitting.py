@@ -64,7 +64,8 @@ def test_tokens(backend, monkeypatch, tmp_path):
 
     run = ns.submit(look)
     assert run.result()[:3] == (False, False, mine[::-1])
-    assert files_with(hub, tmp_path) == files_with(mine, tmp_path) == []
+    places = (tmp_path, ".", os.environ["XDG_STATE_HOME"])
+    assert files_with(hub, *places) == files_with(mine, *places) == []
     assert run.path.stat().st_mode & 0o777 == 0o700
 
 

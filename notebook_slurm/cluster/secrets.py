@@ -1,7 +1,6 @@
 """Tells which environment variables may be secret. Those reach the job, but are written to no file."""
 
 import hashlib
-import itertools
 import os
 import re
 from collections.abc import Mapping

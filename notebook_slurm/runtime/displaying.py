@@ -6,6 +6,7 @@ It starts no IPython shell: that is slow, and makes libraries behave as if they 
 import base64
 import builtins
 import functools
+import importlib
 import io
 import os
 import sys
@@ -54,7 +55,7 @@ def display(*objects: Any, raw: bool = False, display_id: str | bool | None = No
         data, metadata = (dict(each), {}) if raw else _formatter()(each)
         if data:  # an object may display itself, through further calls
             _publish(data, metadata, named)
-    return sys.modules["IPython.display"].DisplayHandle(named) if named else None
+    return importlib.import_module("IPython.display").DisplayHandle(named) if named else None
 
 
 def _show_figure(figure: Any, *_: object, **__: object) -> None:
