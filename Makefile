@@ -7,6 +7,7 @@ TORCH ?= torch==2.13.0
 FIND_TORCH = import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)
 OLDEST = $(VENV)/oldest-lightning/site-packages
 HF = $(VENV)/hugging-face
+DEEPSPEED = $(VENV)/deepspeed/site-packages
 ESLINT = $(VENV)/eslint/node_modules/.bin/eslint
 PIP = $(BIN)/python -m pip install --quiet
 IN_PARALLEL = -n 3 --dist worksteal
@@ -19,7 +20,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 demo: $(VENV)/installed
 	$(BIN)/nbslurm demo
 
-test: $(VENV)/installed-dev $(OLDEST) $(HF)/downloaded system
+test: $(VENV)/installed-dev $(OLDEST) $(HF)/downloaded $(DEEPSPEED) system
 	$(PYTEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m both_ends
 	$(BIN)/python -m tests.second_site $(IN_PARALLEL) -m "both_sites or second_site"
@@ -63,6 +64,10 @@ $(HF)/downloaded: | $(VENV)/installed
 	PYTHONPATH=$(HF)/site-packages HF_HOME=$(HF)/home $(BIN)/python -c "import transformers as t; \
 		name = 'sentence-transformers/all-MiniLM-L6-v2'; t.AutoTokenizer.from_pretrained(name); t.AutoModel.from_pretrained(name)"
 	touch $@
+
+# Apart too, since Lightning would import it.
+$(DEEPSPEED): | $(VENV)/installed
+	DS_ACCELERATOR=cpu $(PIP) --no-deps --target $@ deepspeed einops hjson ninja py-cpuinfo
 
 # Only linting needs Node.
 $(ESLINT): | $(VENV)/installed

@@ -177,6 +177,8 @@ class AwkwardCluster(Cluster):
         def is_in_force():
             return f"MaxSubmitJobsPU={jobs}(" in sh("scontrol", "show", "assoc_mgr", "flags=qos")
 
+        # The controller shows the limit only beside a user who has had a job.
+        sh("scancel", sh("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true"))
         sacctmgr("modify", "qos", "normal", "set", f"MaxSubmitJobsPerUser={jobs}")
         until(is_in_force, every=0.1)
 

@@ -23,7 +23,7 @@ from ray.tune.integration.pytorch_lightning import TuneReportCheckpointCallback
 import notebook_slurm as ns
 from notebook_slurm.cluster.slots import Slots
 from notebook_slurm.workloads.tune.line import TrialLine
-from tests.cluster import NODES, sh, until
+from tests.cluster import IS_SECOND_SITE, NODES, sh, until
 from tests.conftest import require
 from tests.training import QUIET, Brake, Net, loaders, said
 
@@ -376,10 +376,10 @@ def test_a_node_that_never_joins_is_named(cluster):
         ns.tune(tune.with_parameters(objective, stall=StallsOnN2()), nodes=2, ray_timeout="2s").result()
 
 
-def test_an_ordinary_user_with_few_processes_and_a_head_that_starts_late(cluster, monkeypatch):
+def test_an_ordinary_user_with_few_processes_and_a_head_that_starts_late(cluster, as_root, monkeypatch):
     """Slurm carries the submitter's limits into the job."""
     # The tests' own Python may lie under root's home, so the system's runs the same packages.
-    python = f"/usr/bin/python3.{sys.version_info.minor}"
+    python = sys.executable if IS_SECOND_SITE else f"/usr/bin/python3.{sys.version_info.minor}"
     require(not os.path.exists(python) and f"running as another user needs {python}")
     packages = [sysconfig.get_path("purelib"), str(Path(ns.__file__).parents[1])]
     home = cluster.path / "home"

@@ -7,13 +7,11 @@ import copy
 import csv
 import dataclasses
 import functools
-import importlib.util
-import os
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from notebook_slurm.errors import UsageError
 from notebook_slurm.private import torch as torch_private
 
 _RESULT_FIELDS = ("has_reset", "_update_count", "_forward_cache", "_computed")
@@ -54,20 +52,7 @@ def warm_up(family: str) -> None:
     results.to("cpu")
 
 
-def _load_deepspeed(path: Path) -> dict[str, Any]:
-    """DeepSpeed alone knows how to put its shards together. It does that on the CPU."""
-    if importlib.util.find_spec("deepspeed") is None:
-        raise UsageError(
-            f"{path} is DeepSpeed's checkpoint. To load it, install deepspeed in this kernel's environment."
-        )
-    from lightning.pytorch.utilities.deepspeed import convert_zero_checkpoint_to_fp32_state_dict
-
-    return convert_zero_checkpoint_to_fp32_state_dict(path, os.devnull)
-
-
 def load_sharded(path: Path) -> dict[str, Any]:
-    if any(path.glob("*/*_model_states.pt")):
-        return _load_deepspeed(path)
     from lightning.fabric.utilities.load import _load_distributed_checkpoint
     from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
 

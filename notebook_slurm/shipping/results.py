@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from notebook_slurm.private import cloudpickle
-from notebook_slurm.shipping import unpickling, untrusted
+from notebook_slurm.shipping import sharded, unpickling, untrusted
 from notebook_slurm.shipping.buffers import Storages
 from notebook_slurm.shipping.other_python import Recompiler
 from notebook_slurm.shipping.payload import Definition, aliases, by_name
@@ -47,17 +47,14 @@ def load_checkpoint(path: Path, definitions: Definitions, is_trusted: bool) -> d
     """Load a checkpoint onto the CPU. One that is not trusted may hold only objects that run no code."""
     import torch
 
-    if path.is_dir():
-        from notebook_slurm.private import lightning
-
-        return lightning.load_sharded(path)
-
     @functools.cache
     def from_cells() -> dict[str, Definition]:
         return {**aliases(definitions()), **by_name(definitions())}
 
     if not is_trusted:
         return untrusted.load(path, from_cells)
+    if path.is_dir():
+        return sharded.load(path, from_cells())
 
     class Unpickler(unpickling.Unpickler):
         def find_class(self, module: str, name: str) -> Any:

@@ -37,6 +37,13 @@ def is_from_own_run(path: str | Path) -> bool:
     return any(each.spec_file.is_file() and each.events.is_file() and each.is_own for each in folders)
 
 
+def _refusal(path: str | Path, why: str) -> UsageError:
+    return UsageError(
+        f"{path} was not written by one of your runs, and {why}, which could run code as it is loaded."
+        f' If you trust it, set os.environ["{TRUST_EVERY_FILE}"] = "1" and submit or load again.'
+    )
+
+
 def _is_harmless_class(found: object) -> bool:
     import torch
 
@@ -67,10 +74,7 @@ def _with_harmless_objects(file: IO[bytes], path: str | Path, cell_classes: Cell
             found = cell_classes().get(name) if module == "__main__" else None
             if _is_harmless_class(found := found or getattr(sys.modules.get(module), name, None)):
                 return found
-            raise UsageError(
-                f"{path} was not written by one of your runs, and holds {module}.{name}, which could run code as it is"
-                f' loaded. If you trust the file, set os.environ["{TRUST_EVERY_FILE}"] = "1" and call this again.'
-            )
+            raise _refusal(path, f"holds {module}.{name}")
 
     module = types.SimpleNamespace(
         __name__="pickle", Unpickler=Unpickler, load=lambda file, **_: Unpickler(file).load()
@@ -87,6 +91,8 @@ def load(path: str | Path, cell_classes: CellClasses) -> dict[str, Any]:
     import fsspec
     import torch
 
+    if os.path.isdir(path):
+        raise _refusal(path, "is a sharded checkpoint")
     with fsspec.open(str(path), "rb") as file:
         try:
             checkpoint: dict[str, Any] = torch.load(file, "cpu", weights_only=True)

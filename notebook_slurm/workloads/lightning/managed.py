@@ -24,7 +24,8 @@ def prepare_to_load(internals: Internals, path: Any) -> dict[str, bool]:
         return {}
     if untrusted.is_from_own_run(path) or untrusted.trusts_every_file():
         return {"weights_only": False} if "weights_only" in inspect.signature(internals.trainer.fit).parameters else {}
-    if internals.saves_one_plain_file() and (os.path.isfile(path) or "://" in str(path)):
+    # A plugin that reads a format of its own is left to do so.
+    if os.path.isdir(path) or (internals.saves_one_plain_file() and (os.path.isfile(path) or "://" in str(path))):
         internals.read_checkpoints_with(lambda file: untrusted.load(file, lambda: vars(sys.modules["__main__"])))
     return {}
 
