@@ -43,6 +43,7 @@ lint: $(VENV)/installed-dev $(ESLINT)
 # What the test cluster and the browser tests need. Elsewhere than as root on Debian, those tests skip.
 system:
 	@tests/install-system-packages
+	@tests/install-second-site
 
 # The sidebar is copied into the environment, even by an editable install.
 $(VENV)/installed: pyproject.toml $(shell find extensions/jupyterlab -type f)

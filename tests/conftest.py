@@ -150,11 +150,18 @@ def kernel_in_job(cluster, workspace, monkeypatch):
     started.close()
 
 
+def runs_of_failed_test():
+    try:
+        return ns.runs()
+    except ns.UsageError:  # the test has written a bad settings file, and an error here would end the whole session
+        return []
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
     if report.failed and call.when == "call":
-        for run in ns.runs():
+        for run in runs_of_failed_test():
             job_logs = "".join(path.read_text() for path in sorted(run.path.glob("jobs/*.log")))
             text = "\n".join([repr(run), *run.history, job_logs, run.logs()[-2500:]])
             report.sections.append((run.id, text))

@@ -78,7 +78,8 @@ def test_a_resume_puts_what_was_on_a_gpu_on_this_ranks_and_leaves_the_rest(on_gp
         "was on a GPU": "meta",
         "was not": "cpu",
     }
-    assert verify.thaw(frozen, gpus.CPU)["was on a GPU"].tolist() == [1, 1, 1]
+    for device in (gpus.CPU, torch.device("cpu", 0)):  # the second is copied to as a GPU is, and keeps the values
+        assert verify.thaw(frozen, device)["was on a GPU"].tolist() == [1, 1, 1]
 
 
 def test_the_kernels_gpu_tensors_are_placed_once_each_and_keep_their_views(on_gpu):
@@ -121,12 +122,32 @@ def test_a_loop_saves_the_generator_of_its_objects_device(monkeypatch):
         get_rng_state=lambda device: state["now"], set_rng_state=lambda saved, device: state.update(now=saved)
     )
     monkeypatch.setattr(torch, "meta", backend, raising=False)
-    monkeypatch.setattr(verify, "digest", lambda value: "")  # a meta tensor has no values
+    monkeypatch.setattr(gpus, "is_gpu", lambda device: device.type == "meta")
     objects = steps._Objects({"model": nn.Linear(2, 2, device="meta")})
     saved = objects.capture()
     state["now"] = torch.tensor([2], dtype=torch.uint8)
     objects.restore(saved)
     assert state["now"].tolist() == [1]
+
+
+def test_a_loop_saves_a_model_that_is_partly_offloaded():
+    objects = steps._Objects({"model": nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, device="meta"))})
+    assert objects.devices() == [gpus.CPU]
+    assert objects.restore(verify.thaw(verify.freeze(objects.capture()), gpus.CPU)) == []
+
+
+def test_a_distributed_tensor_is_read_at_once_by_the_rank_that_logs_it(monkeypatch):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+    monkeypatch.setattr(metrics, "_is_on_a_gpu", lambda value: isinstance(value, torch.Tensor))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        norm = DTensor.from_local(torch.tensor(2.0), DeviceMesh("cpu", [0]))
+        assert type(metrics.frozen_number(norm)) is float
+        assert metrics._as_floats([torch.tensor(1.0), norm]) == [1, 2]
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 class OnAGpu(torch.Tensor):

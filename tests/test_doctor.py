@@ -101,8 +101,14 @@ def test_the_report_names_no_person_place_or_secret(cluster, capsys, monkeypatch
     assert not report["passed"]
     assert (report["options"]["time"], report["options"]["setup"]) == ("00:03:00", "<set>")
     assert report["slurm"]["ProctrackType"].startswith("proctrack/")
-    assert "failed: denied <hidden> on <node> in <folder>/x" in printed
-    assert [word for word in ("hunter2", "grant-4711", os.getcwd(), sys.prefix) if word in printed] == []
+    assert report["findings"][-2] == {
+        "verdict": "FAIL",
+        "subject": "job",
+        "mentions": ["ended before the work began", "the setup line", "the run is failed"],
+    }
+    assert [
+        word for word in ("hunter2", "grant-4711", "scavenger", "n1", os.getcwd(), sys.prefix) if word in printed
+    ] == []
 
 
 def test_another_interpreter_and_a_wrapper_stay_with_the_run(backend, monkeypatch):

@@ -158,6 +158,7 @@ def test_a_session_serves_a_cell_and_a_fork_and_outlives_its_kernel(notebook):
     session = notebook.value("session.id")
     notebook.kill_and_restart()
     notebook.run("import notebook_slurm as ns; run = ns.submit(abs, -1).wait()")
+    assert "Traceback" not in notebook.value("run.logs()")
     assert session in notebook.value("run.summary().where")
     notebook.run("%load_ext notebook_slurm\n%slurm_session stop")
     assert "no session" in notebook.run("%slurm_session status").text

@@ -50,17 +50,19 @@ def test_another_hosts_lock_is_taken_over_only_once_its_heartbeat_stops(monkeypa
     monkeypatch.setattr(locks, "ABANDONED_SECONDS", 1)
     monkeypatch.setattr(locks, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(locks, "_has_died", lambda content: False)
-    path, taken = Path("lock").absolute(), threading.Event()
+    path, taken, may_release = Path("lock").absolute(), threading.Event(), threading.Event()
 
     def take():
         with locks.held(path):
-            taken.set()
+            taken.set(), may_release.wait(10)
 
     with locks.held(path):
         threading.Thread(target=take).start()
         assert not taken.wait(2)
         monkeypatch.setattr(locks, "HEARTBEAT_SECONDS", 600)
         assert taken.wait(10)
+    assert locks.is_held(path)  # by the one that took it over
+    may_release.set()
 
 
 @pytest.mark.both_sites

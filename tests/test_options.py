@@ -279,7 +279,7 @@ def test_later_settings_win(monkeypatch):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('partiton = "x"', r"Unknown option partiton in .*/work/notebook_slurm.toml. Did you mean partition\?"),
+        ('partiton = "x"', r"Unknown option partiton in .*/notebook_slurm.toml. Did you mean partition\?"),
         ("[profiles.a]\ngpu = 1", r"gpu in \[profiles.a\] of .*notebook_slurm.toml. Did you mean gpus"),
         ("time = 8h", "notebook_slurm.toml is not valid TOML.*line 1"),
         ('qos = "a"\ntime =\xa05', r"line 2.*'time =\\xa05'"),

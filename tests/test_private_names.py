@@ -12,6 +12,8 @@ IN_MODULES = {
     "atexit": "_run_exitfuncs",
     "multiprocessing.context": "_default_context._default_context",
     "torch._dynamo.utils": "counters",
+    "dataclasses": "_FIELD_INITVAR",
+    "weakref": "finalize._registry",
     "threading": "_shutdown",
     "lightning.fabric.utilities.registry": "entry_points",
     "cloudpickle.cloudpickle": "_builtin_type _class_setstate _code_reduce _make_skeleton_class _make_skeleton_enum",

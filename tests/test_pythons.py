@@ -7,9 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import notebook_slurm as ns
 from notebook_slurm.store import index
+from tests.cluster import IS_SECOND_SITE, sh
+from tests.conftest import require
+from tests.kernel import MODEL_CELL
+from tests.system import CHECKOUT, SECOND_SITE_FOLDER
 
 pytestmark = pytest.mark.both_sites
 LOADER_CELL = """
@@ -75,6 +80,31 @@ b'''
 
 run = ns.submit(lambda thing: (thing, Pair(5), {Key("b"): Key() < Key("b")}), Thing(), name="awkward").wait()
 """
+ANNOTATED_SCRIPT = """
+from dataclasses import InitVar, dataclass
+from typing import ClassVar, Generic, Optional, Protocol, TypeVar, Union
+import notebook_slurm as ns
+
+T = TypeVar("T")
+
+class HasArea(Protocol):
+    def area(self) -> Union[int, float]: ...
+
+@dataclass
+class Square(Generic[T]):
+    corners: "ClassVar[int]" = 4
+    side: int
+    scale: "InitVar[int]" = 1
+    parent: Optional["Square"] = None
+
+    def __post_init__(self, scale):
+        self.side *= scale
+
+    def area(self, like: Optional[HasArea] = None, unit: list[T] | None = None) -> Optional[float]:
+        return self.side**2
+
+ns.submit(Square, 2, 3, name="annotated").wait()
+"""
 
 
 def test_loader_workers_return_a_cells_class_however_they_are_started(kernel):
@@ -98,6 +128,34 @@ def test_code_is_compiled_again_for_another_python(kernel):
     # Two lambdas on one line cannot be told apart, and a guess could be wrong.
     with pytest.raises(RuntimeError, match="compiled by another version of Python"):
         thing.two()
+
+
+def test_weights_load_even_where_the_payload_does_not(kernel):
+    kernel.run(MODEL_CELL)
+    kernel.run("import notebook_slurm as ns; ns.fit(model, dm, max_epochs=1).wait()")
+    total = kernel.value("float(ns.attach('net').result().layers[0].weight.sum())")
+    [payload] = Path("slurm_runs").glob("*/payload.pkl")
+    payload.write_bytes(payload.read_bytes().replace(b"torch.nn.modules.activation", b"torch.nn.modules.renamed_it"))
+    run, model = ns.attach("net"), torch.nn.Module()
+    with pytest.raises(ns.UsageError, match=r"renamed_it.*run\.load\(model\)"):
+        run.result()
+    model.layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+    assert run.load(model).layers[0].weight.sum().item() == total
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", ["from the second site's", "to the second site's"])
+def test_annotated_classes_open_under_another_python(direction):
+    theirs = SECOND_SITE_FOLDER / "conda/bin/python"
+    if IS_SECOND_SITE:
+        pytest.skip("the first site runs this, with both sites' Pythons")
+    require(not theirs.exists() and "this needs the Python that tests/install-second-site installs")
+    maker, opener = (theirs, sys.executable) if direction.startswith("from") else (sys.executable, theirs)
+    Path("notebook.py").write_text(ANNOTATED_SCRIPT)
+    with_this_checkout = ["env", f"PYTHONPATH={CHECKOUT}"]
+    sh(*with_this_checkout, maker, "notebook.py")
+    code = "import notebook_slurm as ns; made = ns.attach('annotated').result(); print(made, type(made)(2, 5).area())"
+    assert sh(*with_this_checkout, opener, "-c", code) == "Square(side=6, parent=None) 100"
 
 
 def test_notebooks_of_one_folder_have_their_own_sessions_in_vs_code(monkeypatch):

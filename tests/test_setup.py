@@ -28,6 +28,8 @@ def run_in_bash(*lines):
         ["false && \\", "true"],
         ["false &&", "true"],
         ["if true; then", "false && true", "fi"],
+        ["if [ -n yes ]; then", "cd nowhere && true", "true", "fi"],
+        ["cd nowhere && python prepare.py --split test --count 3"],
         ["[ -f nothing ] && true", "source nothing && true"],
     ],
 )
@@ -40,6 +42,10 @@ def test_a_failure_ends_the_job(lines):
     [
         ["true && true"],
         ["[ -f nothing ] && source nothing"],
+        ["[ -d nothing ] && true", "# then: configure && make"],
+        ["set +e", "false && true"],
+        ["is_ready() {", "false && true", "}", "if is_ready; then exit; fi"],
+        ["text='", "a && b", "'", "[[ $text != *nbslurm* ]]"],
         ["command -v nothing && nothing"],
         ["false && true || true"],
         ["for file in nothing; do", "test -f $file && source $file", "done"],
@@ -52,7 +58,7 @@ def test_a_question_with_the_answer_no_does_not(lines):
 
 def test_the_failing_line_and_its_complaint_are_quoted(backend):
     with pytest.raises(ns.RunFailed) as raised:
-        ns.submit(print, setup=["echo fine", "modulle load cuda && echo loaded"]).result()
+        ns.submit(print, setup=["set -x", "modulle load cuda && echo loaded"]).result()
     headline = str(raised.value).splitlines()[0]
     assert "the setup line `modulle load cuda && echo loaded` failed" in headline
     assert headline.endswith("modulle: command not found")
@@ -76,8 +82,10 @@ def make_environment(name, has_packages):
     return Path(name).absolute()
 
 
-def test_an_environment_that_setup_activates_is_used_or_the_history_says_why_not(backend):
+def test_an_environment_that_setup_activates_is_used_or_the_history_says_why_not(backend, monkeypatch):
     whole, bare = make_environment("whole", has_packages=True), make_environment("bare", has_packages=False)
+    monkeypatch.setenv("PATH", f"{whole}/bin:{os.environ['PATH']}")  # as when Jupyter itself runs from there
+    assert ns.submit(lambda: sys.prefix, setup="true spack env activate cuda").result() == sys.prefix
     in_whole, in_bare, as_told = (
         ns.submit(lambda: sys.prefix, setup=f"source {prefix}/bin/activate", **options)
         for prefix, options in ((whole, {}), (bare, {}), (whole, {"python": sys.executable}))

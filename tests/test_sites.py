@@ -66,6 +66,22 @@ def test_preemption_that_is_announced_as_the_time_limit_is(any_cluster):
     until(lambda: said(run, "preempted at step"))
     Path("go").touch()
     assert run.result() == list(range(100))
+    until(lambda: not cluster.jobs(), timeout=30)  # and Slurm does not start it once more
+
+
+@pytest.mark.parametrize("leave", ["sys.exit(0)", "os._exit(0)"])
+def test_a_script_that_exits_in_its_sigterm_handler_has_not_completed(any_cluster, leave):
+    cluster = any_cluster(GraceTime=20, ProctrackType="proctrack/linuxproc")
+    Path("train.py").write_text(f"""
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: {leave})
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    print("begun"), time.sleep(600)
+""")
+    run = ns.script("train.py", partition="scavenger")
+    until(lambda: "begun" in run.logs())
+    cluster.preempt()
+    assert (run.wait().state, run.attempt) == ("completed", 2)
 
 
 @pytest.mark.parametrize(("largest", "at_once"), [(11, None), (11, 3), (4, 2)])

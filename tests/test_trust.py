@@ -62,6 +62,7 @@ def test_a_strangers_data_folder_is_not_used(hosts):
 def test_usual_hyperparameters_load_from_any_file():
     usual = {
         "own": Shape(3),
+        "functions": [torch.nn.functional.relu, torch.nn.functional.gelu, torch.nn.functional.cross_entropy],
         "args": argparse.Namespace(data=Path("/data"), sizes={1, 2}),
         "counts": collections.defaultdict(list, a=[np.float32(2)]),
         "bundle": L.fabric.utilities.data.AttributeDict(optimizer=torch.optim.Adam),
@@ -81,7 +82,7 @@ def test_code_in_a_file_is_refused(call, legacy):
         {"first": Shape(1), "state_dict": RunsCode(*call)}, "file.ckpt", _use_new_zipfile_serialization=not legacy
     )
     released_copy()
-    with pytest.raises(ns.UsageError, match="was not written by one of your runs"):
+    with pytest.raises(ns.UsageError, match="lies outside your runs' folders"):
         ns.attach("net").load(Net(), "file.ckpt")
     assert not Path("made").exists()
 
@@ -99,10 +100,12 @@ def test_a_fit_starts_from_a_file_with_code_only_once_it_is_trusted(monkeypatch)
     def start_from(path):
         return submit_fit(lambda: (Net(), loaders(), {"max_epochs": 2}), ckpt_path=path)
 
-    harmless, refused = start_from("own class.ckpt"), start_from("download.ckpt")
-    assert list(harmless.wait().metrics["step"]) == list(range(13, 25))
+    assert list(start_from("own class.ckpt").wait().metrics["step"]) == list(range(13, 25))
+    with pytest.raises(ns.UsageError, match=untrusted.TRUST_EVERY_FILE):
+        start_from("download.ckpt")
+    in_a_cell = "L.Trainer(max_epochs=2).fit(model, *data, ckpt_path='download.ckpt')"
     with pytest.raises(ns.RunFailed, match=untrusted.TRUST_EVERY_FILE):
-        refused.result()
+        ns.cell(in_a_cell, {"L": L, "model": Net(), "data": loaders()}).result()
     assert not Path("made").exists()
     monkeypatch.setenv(untrusted.TRUST_EVERY_FILE, "1")
     assert start_from("download.ckpt").wait().state == "completed"

@@ -13,7 +13,7 @@ from notebook_slurm.cluster import settings
 from notebook_slurm.cluster.options import Options
 from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.private.torch import uncompiled
-from notebook_slurm.shipping import recipe
+from notebook_slurm.shipping import recipe, untrusted
 
 if TYPE_CHECKING:
     from notebook_slurm.client.forks import Fork
@@ -136,6 +136,7 @@ def submit_fit(model: Any, data: tuple[Any, ...], trainer: Any, call: Options, f
         resolved["ckpt_path"] = os.path.abspath(os.path.expanduser(resolved["ckpt_path"]))
         if not os.path.exists(resolved["ckpt_path"]):
             raise UsageError(f"ckpt_path is {resolved['ckpt_path']}, and there is no such file.")
+        untrusted.require_loadable(resolved["ckpt_path"])
 
     work = {
         "model": model,

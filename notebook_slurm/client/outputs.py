@@ -8,10 +8,14 @@ from typing import Any
 
 from notebook_slurm.errors import RunFailed, UsageError
 from notebook_slurm.private.torch import uncompiled
-from notebook_slurm.shipping import payload, results, snapshot, untrusted
+from notebook_slurm.shipping import payload, results, snapshot, untrusted, versions
 from notebook_slurm.shipping.payload import Definition
 from notebook_slurm.store import checkpoints
 from notebook_slurm.store.history import History
+
+
+class CannotUnpack(UsageError):
+    """The payload is whole, but this kernel's Python or libraries differ too much from those that made it."""
 
 
 class Outputs:
@@ -28,9 +32,18 @@ class Outputs:
         self.weights_as_submitted: str | None = None
 
     def unpack(self) -> payload.Payload:
-        with snapshot.borrowed(self._folder.code):
-            # Globals of its own, so that none of the notebook's names is touched.
-            return payload.load(self._folder, {"__name__": "__main__"})
+        try:
+            with snapshot.borrowed(self._folder.code):
+                # Globals of its own, so that none of the notebook's names is touched.
+                return payload.load(self._folder, {"__name__": "__main__"})
+        except UsageError:
+            raise
+        except Exception as error:  # unpickling runs the code of any library
+            python = self._history.spec.versions.get(versions.PYTHON, "3.11")
+            raise CannotUnpack(
+                f"The classes of {self._folder.id}, which Python {python} submitted, cannot be loaded in this kernel"
+                f" ({type(error).__name__}: {error}). For its weights, make the model again and call run.load(model)."
+            ) from error
 
     def definitions(self) -> list[Definition]:
         with self._lock:
@@ -57,11 +70,17 @@ class Outputs:
             raise UsageError(f"{path} belongs to another user, so it is not loaded.")
         return path
 
+    def _definitions_if_possible(self) -> list[Definition]:
+        try:
+            return self.definitions()
+        except CannotUnpack:
+            return []
+
     def read_checkpoint(self, path: Path) -> dict[str, Any]:
         # A ModelCheckpoint may keep its best file anywhere.
         is_own = untrusted.is_from_own_run(path) or str(path) == self._history.memos.get("best")
         with snapshot.borrowed(self._folder.code):
-            return results.load_checkpoint(path, self.definitions, is_own or untrusted.trusts_every_file())
+            return results.load_checkpoint(path, self._definitions_if_possible, is_own or untrusted.trusts_every_file())
 
     def load(self, model: Any, checkpoint: str | Path) -> Any:
         from notebook_slurm.client import weights

@@ -21,10 +21,10 @@ _PAUSES = {
 
 def _why_it_never_began(history: History, job_log: str) -> str:
     printed = slurm.of_last_start(job_log)
-    before, is_setup, after = printed.partition(setup_lines.FAILED)
-    if is_setup:
+    if failure := setup_lines.find_failure(printed):
+        line, before = failure
         why = last_words.find(before, [], has_begun=False)
-        return f"the setup line `{after.splitlines()[0].strip()}` failed" + (f": {why}" if why else "")
+        return f"the setup line `{line}` failed" + (f": {why}" if why else "")
     return last_words.find(printed, last_words.of_ranks(history), has_begun=False) or "its log does not say why"
 
 

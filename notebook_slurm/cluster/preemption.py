@@ -32,6 +32,12 @@ def cause_of_sigterm(job_id: str, job_log: str) -> str | None:
     return PREEMPTED if cause in (None, "cancelled") and is_in_grace_time(job_id) else cause
 
 
+def forbid_requeue(job_id: str) -> None:
+    """From 24.05, Slurm requeues a job that once had a grace time whenever it ends, even with its work done."""
+    with suppress(SlurmError):  # the job would then start once more, find nothing to do, and end
+        slurm.command("scontrol", "update", f"JobId={job_id}", "Requeue=0", patience=5)
+
+
 def will_be_requeued(job_id: str) -> bool:
     """Return False if the job may not be requeued, or its partition or QOS cancels the jobs that it preempts."""
     mode = ""

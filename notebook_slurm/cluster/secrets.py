@@ -5,14 +5,16 @@ import os
 import re
 from collections.abc import Mapping
 
-_PASSWORD_WORD = re.compile(r".*(PASSWORD|PASSWD|PASSPHRASE|PASSCODE)S?|(DB|PG|SSH|USER)?PASS|PW|PIN")
+_PASSWORD_WORD = re.compile(r".*(PASSWORD|PASSWD|PASSPHRASE|PASSCODE)S?|(DB|PG|SSH|USER|ADMIN)?PASS|.*PWD?")
 _SECRET_WORD = re.compile(
     r".*(TOKEN|SECRET|KEY|COOKIE|CRED|CREDENTIAL)S?|O?AUTH\d?|AUTHORIZATION|BEARER|JWT|PRIVATE|WEBHOOK|DSN|PAT"
 )
 # Lmod and Environment Modules keep their state and their commands in these, partly in base64.
 _OF_THE_MODULE_SYSTEM = re.compile(r"_ModuleTable\w+|_*(LMOD|MODULES)_\w+|BASH_FUNC_(_?module\w*|ml|switchml)\W+")
-_NUMBER_OR_SWITCH = re.compile(r"-?\d{0,7}(\.\d+)?(e-?\d+)?|true|false|yes|no|on|off|none", re.IGNORECASE)
-_URL_OR_TEXT_WITH_PASSWORD = re.compile(r"://\S*[@?]|password|PRIVATE KEY", re.IGNORECASE)
+_NUMBER_OR_SWITCH = re.compile(r"-?\d{0,7}(\.\d+)?(e-?\d+)?|0x\w{1,4}|true|false|yes|no|on|off|none", re.IGNORECASE)
+_URL_OR_TEXT_WITH_PASSWORD = re.compile(
+    r"://\S*[@?]|password|PRIVATE KEY|bearer |(pwd|passwd|api.?key|token|secret|authorization)\W?\s*[=:]", re.IGNORECASE
+)
 _UNBROKEN = re.compile(r"[A-Za-z0-9]{19,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # A login sets these anew each time, and no job depends on them.
 _OF_THIS_LOGIN = re.compile(r"(SSH|DBUS|XDG|VSCODE|GPG|KRB5)\w*|XAUTHORITY|INVOCATION_ID")
@@ -37,7 +39,7 @@ def looks_random(text: str) -> bool:
 
 
 def is_secret(name: str, value: str) -> bool:
-    if _OF_THE_MODULE_SYSTEM.fullmatch(name):
+    if _OF_THE_MODULE_SYSTEM.fullmatch(name) or name in ("PWD", "OLDPWD"):
         return False
     words = re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name)
     if any(_PASSWORD_WORD.fullmatch(word.upper().rstrip("0123456789")) for word in words):

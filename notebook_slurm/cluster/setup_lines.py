@@ -10,33 +10,49 @@ FAILED = "notebook-slurm: a setup line failed:"
 WORKING_FOLDER = "NBSLURM_WORKING_FOLDER"
 UNUSED_PYTHON = "NBSLURM_UNUSED_PYTHON"
 CHOSEN_PYTHON = '"$nbslurm_python"'
+# It fails again with the status of the command before it. Its argument is for the message.
+_SAME_STATUS = "nbslurm_same_status"
 # In `[ -f env.sh ] && source env.sh` the left side asks a question, and "no" is not a failure.
-_ASKS_A_QUESTION = re.compile(r"(?:^|[\s;({])(?:\[\[?|test|command -v|type|which|hash|grep|\(\(.*|!)\s")
+_ASKS_A_QUESTION = re.compile(
+    r"(?:^|[\n;({&|]|\b(?:then|do|else))\s*(?:\(\(|(?:\[\[?|test|command -v|type|which|grep|!)\s)"
+)
+_ACTIVATES = re.compile(r"^[^#]*(?:conda|mamba|source|\.)\s+\S*\bactivate\b")
 
 
-def _is_complete(code: str) -> bool:
-    """Ask bash, without running anything, whether the code ends outside all quotes, blocks and here-documents."""
-    return (
-        not code.endswith("\\") and not subprocess.run(["bash", "-n"], input=code.encode(), capture_output=True).stderr
-    )
+def _complaint_of_bash(lines: list[str]) -> str:
+    """Have bash read the lines without running them."""
+    code = "\n".join(lines)
+    return subprocess.run(["env", "LC_ALL=C", "bash", "-n"], input=code, capture_output=True, text=True).stderr
 
 
 def _with_checks(lines: list[str]) -> Iterator[str]:
-    """`set -e` overlooks a failure left of `&&`, so each such statement is followed by a look at its status."""
+    """`set -e` overlooks a failure left of `&&`, so each such statement is followed by one that repeats its status."""
     statement: list[str] = []
-    for line in lines:
+    for count, line in enumerate(lines, 1):
         yield line
-        statement.append(line)
-        if _is_complete(code := "\n".join(statement)):
-            statement = []
-            if "&&" in code and not _ASKS_A_QUESTION.search(code):
-                yield f"[[ $? == 0 ]] || {{ echo {shlex.quote(f'{FAILED} ' + ' '.join(code.split()))}; exit 1; }}"
+        statement += [] if line.lstrip().startswith("#") else [line]
+        if line.rstrip().endswith(("\\", "&&", "|")):
+            continue
+        code = "\n".join(statement)
+        if "&&" in code and not _ASKS_A_QUESTION.search(code) and not _complaint_of_bash(statement):
+            is_within_text = re.search("here-document|looking for matching", _complaint_of_bash(lines[:count]))
+            if not is_within_text:
+                yield f"{_SAME_STATUS} {shlex.quote(' '.join(code.split()))}"
+        statement = []
+
+
+def find_failure(job_log: str) -> tuple[str, str] | None:
+    """Return the setup line that ended the job, and what was printed before that was said."""
+    if (found := re.search(rf"^{FAILED} (.*)", job_log, re.MULTILINE)) is None:
+        return None
+    line = shlex.split(found[1])[1] if found[1].startswith(_SAME_STATUS) else found[1]
+    return line, job_log[: found.start()]
 
 
 def _choosing_python(lines: list[str], kernels_python: str) -> tuple[list[str], list[str]]:
     """Return the code for before and after the lines that makes the tasks use an environment which they activate."""
     # The environment may have been active already, in the shell that started Jupyter but not in the kernel.
-    activates = any(re.search(r"\bactivate\b", line.partition("#")[0]) for line in lines)
+    activates = any(map(_ACTIVATES.search, lines))
     before = [
         f"nbslurm_python={shlex.quote(kernels_python)}",
         "nbslurm_before=" if activates else "nbslurm_before=$(type -P python || true)",
@@ -64,7 +80,8 @@ def shell_code(lines: list[str], chdir: str | None, kernels_python: str | None) 
         *before,
         "set -e",
         f"""trap 'echo "{FAILED} $BASH_COMMAND"' ERR""",
-        *(_with_checks(lines) if any("&&" in line for line in lines) else lines),
+        f"{_SAME_STATUS}() {{ return $?; }}",
+        *_with_checks(lines),
         "trap - ERR",
         f'[[ $PWD == "$nbslurm_folder" ]] || export {WORKING_FOLDER}=$PWD',
         *after,

@@ -104,6 +104,15 @@ def conclude(journal: Journal, ending: Ending) -> int:
     # Slurm may be ending the job by now, but SIGTERM is blocked here and its grace period has just begun.
     record(journal, ending)
     chains.release_followers(history)
+    attempt = history.attempts[ending.attempt - 1]
+    is_last_start = ending.outcome in states.FINAL or history.submission.number != attempt.submission
+    if (
+        is_last_start
+        and (attempt.restart or ending.cause == preemption.PREEMPTED)
+        and not submission.local
+        and not submission.session
+    ):
+        preemption.forbid_requeue(attempt.job_id)
     if ending.outcome == "requeuing" and submission.local and not gets_new_job:
         return local.REQUEUE_STATUS
     return int(ending.outcome == "failed")

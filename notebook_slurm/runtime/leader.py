@@ -52,6 +52,7 @@ class Leader:
         self._history = history = journal.history
         self._attempt = history.attempts[-1]
         self._submission = submission = history.submission
+        self._is_session = history.spec.kind == "session"
         self._hub = Hub(listener, self._attempt.token)
         self._ranks = Ranks(submission.tasks, history.spec.kind == "script", names_rank=history.spec.kind != "tune")
         self._rounds = Rounds(self._hub)
@@ -85,7 +86,7 @@ class Leader:
         keep_outlines(self._history)
         began, polled = time.monotonic(), 0.0
         # A session's leader has no controls to answer, and an idle session should cost next to nothing.
-        poll = POLL_SECONDS * (5 if self._history.spec.kind == "session" else 1)
+        poll = POLL_SECONDS * (5 if self._is_session else 1)
         while not self._is_over():
             for role, rank, message in self._hub.listen(poll / 2):
                 self._hear(role, rank, message)
@@ -150,7 +151,7 @@ class Leader:
     def _signalled(self, name: str, rank: int) -> None:
         if name == "USR2":
             self._warned = True
-            if self._history.spec.kind == "session":  # it passes the warning on to its run
+            if self._is_session:  # it passes the warning on to its run
                 self._signals.deliver(name, [rank])
         elif name == "USR1":
             self._pass_on_outside_signal(name, rank)
@@ -326,6 +327,10 @@ class Leader:
         # Work that was told to save or to end may exit in any way it likes; that is not finishing.
         told = isinstance(self._saver, SignalSaver) and self._saver.may_be_saving
         told = told or bool(self._term_delivery and self._term_delivery.handlers)
+        # Where Slurm signals every process, a handler can end the work before the leader has heard of it.
+        told = told or (
+            self._terminated and ranks.all_returned and ranks.may_have_handled_sigterm and not self._is_session
+        )
         if ranks.all_returned and not told and self._last_save is None:
             return ending("completed")
         if intent and (self._terminated or told or self._last_save):

@@ -119,9 +119,12 @@ class Link:
                     self._deliver(message)
         os.kill(os.getpid(), signal.SIGKILL)  # with the leader gone, nothing more could be recorded
 
+    def has_users_handler(self, number: int) -> bool:
+        handler = signal.getsignal(number)
+        return callable(handler) and handler not in (self._relay, signal.default_int_handler)
+
     def _deliver(self, message: Message) -> None:
-        handler = signal.getsignal(signal.Signals["SIG" + message["name"]])
-        has_handler = callable(handler) and handler not in (self._relay, signal.default_int_handler)
+        has_handler = self.has_users_handler(signal.Signals["SIG" + message["name"]])
         self.send("delivered", id=message["id"], has_handler=has_handler)
         if has_handler and not message["has_arrived"]:
             self._deliveries.put(message)

@@ -20,8 +20,8 @@ _SECONDS = 5
 _IDLE_GPU_SECONDS = 120  # long enough for most work to load its data
 
 
-def _gpus() -> dict[str, float]:
-    if not (readings := gpus.read()):
+def _gpus(count: int) -> dict[str, float]:
+    if not (readings := gpus.read()[:count]):  # a local run sees all of its machine's
         return {}
     return {
         "gpus_busy": sum(each.busy for each in readings),
@@ -63,7 +63,11 @@ def measure_task(wire: Wire, history: History, task: Task) -> None:
             with pace.turn():
                 now, (busy, memory) = time.monotonic(), _processes()
                 sample = {"cpus_busy": max(busy - busy_then, 0) / (now - then), "memory_used": memory}
-                sample |= _gpus() if task.local_rank == 0 and history.submission.gpus else {}
+                sample |= (
+                    _gpus(history.submission.gpus // history.submission.nodes)
+                    if task.local_rank == 0 and history.submission.gpus
+                    else {}
+                )
                 wire.send("usage", sample=sample, has_gpu_driver=bool(history.submission.gpus) and _may_use_a_gpu())
                 then, busy_then = now, busy
             time.sleep(pace.wait)

@@ -21,7 +21,8 @@ _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 def _kills_for_memory() -> str:
-    found = re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text())
+    counters = Path("/proc/vmstat")  # which some containers lack
+    found = re.search(r"oom_kill (\d+)", counters.read_text()) if counters.exists() else None
     return found[1] if found else ""
 
 

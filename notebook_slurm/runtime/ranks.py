@@ -68,6 +68,11 @@ class Ranks:
     def all_returned(self) -> bool:
         return all(rank.outcome and rank.outcome["how"] == "returned" for rank in self.each)
 
+    @property
+    def may_have_handled_sigterm(self) -> bool:
+        """One that exited without a word of its own may have done so in a handler."""
+        return any(rank.outcome and rank.outcome.get("handles_sigterm", True) for rank in self.each)
+
     def first_failure(self) -> tuple[str, str] | None:
         """The cause and traceback of the failure that set off the others."""
         if not self._failures:

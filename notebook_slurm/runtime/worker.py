@@ -102,7 +102,12 @@ def main(history: History, task: Task, wire: Wire, postmortem: Postmortem) -> in
         status, report = 1, {"how": "failed", **describe(error)}
     if os.getpid() == pid:
         link.flush()
-        link.send("outcome", **report, has_used_a_gpu=bool(history.submission.gpus) and gpus.may_have_been_used())
+        link.send(
+            "outcome",
+            **report,
+            has_used_a_gpu=bool(history.submission.gpus) and gpus.may_have_been_used(),
+            handles_sigterm=link.has_users_handler(signal.SIGTERM),
+        )
         print(report.get("traceback", ""), end="", file=sys.stderr)
     # Otherwise torch takes the end of its loader workers, at exit, for an error.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -10,9 +10,11 @@ import dis
 import inspect
 import itertools
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from notebook_slurm.private import python
 
 _WITHOUT_SOURCE = "<compiled by another Python>"
 _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
@@ -130,6 +132,36 @@ class AnyOptions:
     match_args, kw_only, slots, weakref_slot = True, False, False, False
 
 
+class Inert:
+    """Takes the place of an object that only describes others, such as an annotation, where it cannot be loaded."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        """Accept whatever the real one would have been made from."""
+
+    def __setstate__(self, state: object) -> None:
+        """Ignore the real one's state."""
+
+    def __call__(self) -> None:
+        """`typing` wants its arguments to be callable."""
+
+
+def missing(module: str, name: str) -> Callable[..., None]:
+    """Return what stands for a name that only the other Python's standard library has."""
+
+    def raise_error(*_: object, **__: object) -> None:
+        raise RuntimeError(f"This run's code uses {module}.{name}, which this version of Python lacks.")
+
+    return raise_error
+
+
+def subscript(owner: Any, item: object) -> object:
+    """A pickle makes `Optional[int]` and the like in this way. What `typing` accepts differs between versions."""
+    try:
+        return owner[item]
+    except TypeError:
+        return Any
+
+
 def _has_no_source(method: object) -> bool:
     return isinstance(method, types.FunctionType) and inspect.unwrap(method).__code__.co_filename == _WITHOUT_SOURCE
 
@@ -146,7 +178,12 @@ def restore_dataclass_methods(kind: type) -> None:
     """Have this Python write `__init__`, `__eq__` and the others that `@dataclass` wrote in the other one."""
     if "__dataclass_fields__" not in vars(kind):
         return
-    fields = [(each.name, each.type, _field_like(each)) for each in vars(kind)["__dataclass_fields__"].values()]
+    # By what each field turned out to be, since its annotation may be a string such as "ClassVar[int]".
+    fields = [
+        (each.name, dataclasses.InitVar if python.is_init_var(each) else object, _field_like(each))
+        for each in vars(kind)["__dataclass_fields__"].values()
+        if python.is_init_var(each) or each in dataclasses.fields(kind)
+    ]
     options = {name: getattr(vars(kind)["__dataclass_params__"], name) for name in _DATACLASS_OPTIONS}
     hook = {"__post_init__": None} if hasattr(kind, "__post_init__") else {}
     twin = dataclasses.make_dataclass(kind.__name__, fields, namespace=hook, **options)

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import sys
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from notebook_slurm.private import cloudpickle
 from notebook_slurm.shipping import sharded, unpickling, untrusted
 from notebook_slurm.shipping.buffers import Storages
-from notebook_slurm.shipping.other_python import Recompiler
+from notebook_slurm.shipping.other_python import Inert, Recompiler
 from notebook_slurm.shipping.payload import Definition, aliases, by_name
 from notebook_slurm.store.folder import whole_file
 
@@ -60,7 +61,11 @@ def load_checkpoint(path: Path, definitions: Definitions, is_trusted: bool) -> d
         def find_class(self, module: str, name: str) -> Any:
             outer, *inner = name.split(".")
             found: Any = from_cells().get(outer) if module == "__main__" else None
-            return super().find_class(module, name) if found is None else functools.reduce(getattr, inner, found)
+            if found is not None:
+                return functools.reduce(getattr, inner, found)
+            # The weights are worth having even if a hyperparameter's class is not to be had.
+            is_lost = module == "__main__" and outer not in vars(sys.modules["__main__"])
+            return Inert if is_lost else super().find_class(module, name)
 
     module = types.SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
     checkpoint: dict[str, Any] = torch.load(path, "cpu", pickle_module=module, weights_only=False)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import operator
 import pickle
+import sys
 import types
 from collections.abc import Iterable
 from typing import IO, Any
@@ -31,8 +33,15 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == torch_private.STORAGE_LOADER:
             return functools.partial(torch_private.load_storage, self._placement)
-        # Python 3.13 alone keeps pathlib's classes in a module of their own.
-        found = super().find_class("pathlib" if module == "pathlib._local" else module, name)
+        if self._recompiler and name == "ForwardRef":  # whose insides differ in every version
+            return other_python.Inert
+        try:
+            # Python 3.13 alone keeps pathlib's classes in a module of their own.
+            found = super().find_class("pathlib" if module == "pathlib._local" else module, name)
+        except (ImportError, AttributeError):
+            if self._recompiler and module.partition(".")[0] in {*sys.stdlib_module_names, "annotationlib"}:
+                return other_python.missing(module, name)
+            raise
         if found is devices.on_own_device:
             return self._placement
         return found if self._recompiler is None else self._for_another_python(found)
@@ -49,6 +58,8 @@ class Unpickler(pickle.Unpickler):
             return builtin_type
         if found is cloudpickle.FINISH_CLASS:
             return finish_class
+        if found is operator.getitem:
+            return other_python.subscript
         if found is dataclasses.Field:
             return other_python.AnyField
         return other_python.AnyOptions if found is other_python.DATACLASS_OPTIONS_TYPE else found

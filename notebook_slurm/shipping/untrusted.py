@@ -1,4 +1,4 @@
-"""Loads a checkpoint that no run of the user's wrote. It may have been downloaded, and a pickle can run any code."""
+"""Loads a checkpoint from outside the user's run folders. It may be a download, and a pickle can run any code."""
 
 import enum
 import importlib
@@ -7,7 +7,9 @@ import pickle
 import re
 import sys
 import types
+import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +25,7 @@ _PLAIN_DATA = re.compile(
     | (builtins|__builtin__)\.(dict|list|tuple|set|frozenset|int|long|float|complex|bool|str|unicode|x?range|slice)
     | collections\.(OrderedDict|Counter|defaultdict|deque) | argparse\.Namespace | types\.SimpleNamespace
     | datetime\.(date|time|datetime|timedelta|timezone) | pathlib(\._local)?\.(Pure)?(Posix)?Path | typing\.Any
+    | torch\.(nn\.functional|_C\._nn)\.([a-z][a-z_]*elu6?|silu|mish|soft(max|plus)|[a-z][a-z_1]*_(loss|entropy))
     | functools\.partial | numpy\.dtype | numpy\._?core\.multiarray\.scalar
     | (lightning\.fabric|lightning_fabric)\.utilities\.data\.AttributeDict
     | omegaconf\.(dictconfig\.DictConfig|listconfig\.ListConfig|base\.\w*Metadata|nodes\.\w+Node)""",
@@ -39,7 +42,7 @@ def is_from_own_run(path: str | Path) -> bool:
 
 def _refusal(path: str | Path, why: str) -> UsageError:
     return UsageError(
-        f"{path} was not written by one of your runs, and {why}, which could run code as it is loaded."
+        f"{path} lies outside your runs' folders, and {why}, which could run code as it is loaded."
         f' If you trust it, set os.environ["{TRUST_EVERY_FILE}"] = "1" and submit or load again.'
     )
 
@@ -58,7 +61,7 @@ def _is_harmless_class(found: object) -> bool:
     return issubclass(found, enum.Enum) or snapshot.is_users_module(found.__module__)
 
 
-def _with_harmless_objects(file: IO[bytes], path: str | Path, cell_classes: CellClasses) -> Any:
+def _with_harmless_objects(file: IO[bytes], path: str | Path, cell_classes: CellClasses, device: str) -> Any:
     import numpy
     import torch
 
@@ -79,14 +82,21 @@ def _with_harmless_objects(file: IO[bytes], path: str | Path, cell_classes: Cell
     module = types.SimpleNamespace(
         __name__="pickle", Unpickler=Unpickler, load=lambda file, **_: Unpickler(file).load()
     )
-    return torch.load(file, "cpu", pickle_module=module, weights_only=False)
+    return torch.load(file, device, pickle_module=module, weights_only=False)
 
 
 def trusts_every_file() -> bool:
     return os.environ.get(TRUST_EVERY_FILE, "").lower() in ("1", "y", "yes", "true")
 
 
-def load(path: str | Path, cell_classes: CellClasses) -> dict[str, Any]:
+def require_loadable(path: str) -> None:
+    """Refuse in the kernel what the job would refuse after its wait in the queue."""
+    if not is_from_own_run(path) and not trusts_every_file() and (os.path.isdir(path) or zipfile.is_zipfile(path)):
+        with suppress(RuntimeError):  # it is not in torch's format, and a plugin of the Trainer's may read it
+            load(path, lambda: vars(sys.modules["__main__"]), device="meta")  # which reads no tensor
+
+
+def load(path: str | Path, cell_classes: CellClasses, device: str = "cpu") -> dict[str, Any]:
     """Load tensors, plain data and objects of the user's own classes onto the CPU, and refuse anything else."""
     import fsspec
     import torch
@@ -95,8 +105,8 @@ def load(path: str | Path, cell_classes: CellClasses) -> dict[str, Any]:
         raise _refusal(path, "is a sharded checkpoint")
     with fsspec.open(str(path), "rb") as file:
         try:
-            checkpoint: dict[str, Any] = torch.load(file, "cpu", weights_only=True)
+            checkpoint: dict[str, Any] = torch.load(file, device, weights_only=True)
         except pickle.UnpicklingError:
             file.seek(0)
-            checkpoint = _with_harmless_objects(file, path, cell_classes)
+            checkpoint = _with_harmless_objects(file, path, cell_classes, device)
     return checkpoint

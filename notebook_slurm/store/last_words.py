@@ -12,7 +12,9 @@ _LONGEST = 500
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n)+(\S.*)\n(?:.*\n){0,5}\Z", re.MULTILINE)
 _FATAL = re.compile(r"oom.kill|out of memory|execve\(\)|Fatal Python error|error while loading shared", re.IGNORECASE)
 _FROM_SLURM = re.compile(r"(\[.*?\] )?(srun|slurmstepd\S*|error):")
-_ONLY_A_CONSEQUENCE = re.compile(r"Terminating StepId|Job step aborted|lost the connection to rank 0|Force Terminated")
+_SAYS_NOTHING = re.compile(
+    r"Terminating StepId|Job step aborted|lost the connection to rank 0|Force Terminated|--help. for more|^\++ "
+)
 
 
 def tail(path: Path, start: int = 0) -> str:
@@ -28,7 +30,7 @@ def of_ranks(history: History) -> list[str]:
 
 def find(job_log: str, printed: list[str], has_begun: bool) -> str | None:
     """Return the most telling line. Once the work has begun, what it printed last is no evidence of why it died."""
-    of_job = [line for line in job_log.splitlines() if line.strip() and not _ONLY_A_CONSEQUENCE.search(line)]
+    of_job = [line for line in job_log.splitlines() if line.strip() and not _SAYS_NOTHING.search(line)]
     of_slurm = [line for line in of_job if _FROM_SLURM.match(line)]
     early = [] if has_begun else [*(text.strip().rpartition("\n")[2] for text in printed), *reversed(of_job)]
     best_first = [

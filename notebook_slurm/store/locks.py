@@ -45,15 +45,15 @@ def _read(path: Path) -> bytes | None:
         return None
 
 
-def try_to_take(path: Path) -> bool:
-    """Take the lock if it is free, and return whether it was. Deleting the file releases it."""
+def try_to_take(path: Path, token: str) -> bool:
+    """Take the lock if it is free, and return whether it was. The token tells this hold of it from any other."""
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
         return False
     # An empty file locks just as well, and `nbslurm clean` has to work on a full disk.
     with suppress(OSError), open(descriptor, "w") as file:
-        file.write(f"{_process_table()} {os.getpid()} {os.urandom(8).hex()}\n")
+        file.write(f"{_process_table()} {os.getpid()} {token}\n")
     return True
 
 
@@ -64,9 +64,9 @@ def _remove_abandoned(path: Path, content: bytes) -> None:
             path.unlink(missing_ok=True)
 
 
-def _take(path: Path) -> None:
+def _take(path: Path, token: str) -> None:
     pause, last_content, unchanged_since = 0.001, None, time.monotonic()
-    while not try_to_take(path):
+    while not try_to_take(path, token):
         content = _read(path)
         if content != last_content:
             # Timed by this host's clock alone, since those of other hosts may be off.
@@ -80,11 +80,13 @@ def _take(path: Path) -> None:
 @contextmanager
 def held_briefly(path: Path) -> Iterator[None]:
     """Hold the lock for a few file operations. That needs no heartbeat, and so no thread."""
-    _take(path)
+    _take(path, token := os.urandom(8).hex())
     try:
         yield
     finally:
-        path.unlink(missing_ok=True)
+        # If this process was suspended for long, the lock is someone else's by now. On a full disk it names nobody.
+        if token.encode() in (content := _read(path) or b"") or not content.strip(b"."):
+            path.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -45,6 +45,9 @@ class _Objects:
         """Return the GPUs that the objects are on. A loop that names nothing on one may still draw numbers there."""
         return gpus.holding(self._all.values()) or gpus.current(only_if_started=not has_used_a_gpu) or [gpus.CPU]
 
+    def _generators(self) -> Generators:
+        return Generators(self._all, list(dict.fromkeys([*self.devices(), *gpus.current(only_if_started=True)])))
+
     def between_steps(self) -> None:
         for part in self._parallel.values():
             part.stop_watching()
@@ -60,7 +63,7 @@ class _Objects:
             # A loop that accumulates over several steps has gradients in flight.
             "gradients": {name: [each.grad for each in module.parameters()] for name, module in modules.items()},
             "parallel": {name: part.capture() for name, part in self._parallel.items()},
-            "random": Generators(self._all, self.devices()).capture(),
+            "random": self._generators().capture(),
             "doubts": gpus.doubts(modules.values()),
         }
 
@@ -86,7 +89,7 @@ class _Objects:
             for name in now
             if verify.digest(now[name]) != verify.digest(saved["objects"][name])
         ]
-        Generators(self._all, self.devices()).restore(saved["random"])
+        self._generators().restore(saved["random"])
         return differing
 
 

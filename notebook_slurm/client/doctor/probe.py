@@ -44,7 +44,7 @@ def lock_held_by_doctor(folder: RunFolder) -> Path:
 
 def _try_locks(folder: RunFolder) -> str | None:
     try:
-        if locks.try_to_take(lock_held_by_doctor(folder)):
+        if locks.try_to_take(lock_held_by_doctor(folder), "probe"):
             return "it could take a lock that this machine holds"
         with folder.submitting():
             return None

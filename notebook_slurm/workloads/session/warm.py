@@ -49,6 +49,7 @@ def _import(libraries: list[str]) -> str | None:
 
     for name in list(sys.modules):
         is_users_module(name)  # it keeps its answers
+    python.keep_temporary_folders()
     gc.freeze()  # or each fork's collections would copy every page
     return None
 

@@ -11,6 +11,11 @@ CPU = torch.device("cpu")
 KINDS = ("cuda", "xpu")  # torch calls AMD's GPUs "cuda" too
 
 
+def is_gpu(device: torch.device) -> bool:
+    """A model may also have parameters on `meta`, as an offloaded one does."""
+    return device.type in KINDS
+
+
 def backend(device: torch.device) -> Any:
     """Return the module, such as `torch.cuda`, that manages this device."""
     return getattr(torch, device.type)
@@ -42,7 +47,7 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
 def holding(objects: Iterable[object]) -> list[torch.device]:
     """Return the GPUs that the objects' tensors are on, in the order in which they first appear."""
     found = dict.fromkeys(tensor.device for each in objects for tensor in _tensors_in(each))
-    return [device for device in found if device != CPU]
+    return [device for device in found if is_gpu(device)]
 
 
 def doubts(modules: Iterable[torch.nn.Module]) -> list[str]:

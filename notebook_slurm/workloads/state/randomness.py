@@ -66,7 +66,7 @@ class Generators:
             "numpy": _of_legacy_numpy(np.random),
         }
         # Named by their order, since a rank may get a GPU with another index in the next attempt.
-        for place, device in enumerate(device for device in devices if device != gpus.CPU):
+        for place, device in enumerate(filter(gpus.is_gpu, devices)):
             self._access[device.type + "+" * place] = _of_gpu(device)
         # Helper files keep generators at their top level just as cells do.
         in_modules = {

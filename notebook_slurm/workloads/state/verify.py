@@ -18,7 +18,7 @@ from notebook_slurm.workloads.state import gpus
 def conditions(world_size: int, device: torch.device) -> dict[str, object]:
     """What decides the last bits of a result, other than the state."""
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    on_gpu = device != gpus.CPU
+    on_gpu = gpus.is_gpu(device)
     return {
         "the number of processes": world_size,
         "the device": gpus.backend(device).get_device_name(device)
@@ -45,7 +45,7 @@ def verdict(step: int, differing: list[str], doubts: list[str]) -> str:
 
 def _contents(value: Any, depth: int = 0) -> Iterator[bytes]:
     if isinstance(value, torch.Tensor):
-        if value.layout == torch.strided and not value.is_nested and value.numel():
+        if value.layout == torch.strided and not value.is_nested and not value.is_meta and value.numel():
             yield value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.tobytes()
@@ -87,7 +87,7 @@ def thaw(frozen: bytes | Path, device: torch.device, others: Sequence[torch.devi
     """Tensors that were on a GPU come back on this rank's device, or on theirs if it is among the `others`."""
 
     def place(storage: Any, location: str) -> Any:
-        if location == "cpu" or device == gpus.CPU:
+        if location in ("cpu", "meta") or device == gpus.CPU:
             return storage
         return devices.copy_to(storage, next((each for each in others if str(each) == location), device))
 

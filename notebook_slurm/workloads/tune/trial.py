@@ -157,6 +157,9 @@ def run_connected_to_ray(run_path: str, connection: Connection) -> None:
     rays_main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     atexit.register(id, rays_main)  # it is still running, so it must not be collected
     private.keep_parameters_at_hand()
-    work = unpack(folder).work
+    # The trial comes first, since it says which GPUs the work's imports and tensors may use.
+    work: dict[str, Any] = {}
+    trial = Trial(work, connection)
+    work.update(unpack(folder).work)
     private.prepare_ray_train(_require_room)
-    Trial(work, connection).run()
+    trial.run()
