@@ -117,7 +117,7 @@ def cluster(any_cluster):
 @pytest.fixture(params=["cgroup", "linuxproc"])
 def tracked_cluster(request, any_cluster):
     """With cgroups a signal reaches the task alone; with linuxproc, every descendant."""
-    return any_cluster(ProctrackType=f"proctrack/{request.param}")
+    return any_cluster(ProctrackType=f"proctrack/{request.param}", GraceTime=0)  # tests/test_sites.py has grace times
 
 
 @pytest.fixture(params=["slurm", "local"])

@@ -25,7 +25,7 @@ def examine(capsys, *words):
     return status, {line[6:20].strip(): f"{line[:5].strip()}: {line[21:]}" for line in reversed(lines)}, lines
 
 
-def test_the_doctor_proves_a_cluster_through_a_container(cluster, capsys):
+def test_the_doctor_proves_a_cluster_through_a_container(cluster, as_root, capsys):
     # As a container does, it gives the task mounts of its own, and the task's Python exists only among them.
     Path("image").mkdir(), Path("inside").mkdir()
     program("image/python", f'exec {sys.executable} "$@"')
@@ -43,7 +43,9 @@ def test_the_doctor_proves_a_cluster_through_a_container(cluster, capsys):
     assert os.listdir("slurm_runs") == []
 
 
-def test_the_doctor_says_what_to_fix(cluster, capsys, monkeypatch):
+def test_the_doctor_says_what_to_fix(any_cluster, capsys, monkeypatch):
+    cluster = any_cluster(ProctrackType="proctrack/cgroup")  # where a signal reaches a wrapper and not its children
+
     def failure(*words):
         status, _, lines = examine(capsys, *words)
         (line,) = (line for line in lines if line.startswith("FAIL"))

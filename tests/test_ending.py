@@ -15,6 +15,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import notebook_slurm as ns
+from notebook_slurm.store.fresh import read_fresh
 from tests.cluster import as_admin, sh, until
 from tests.training import Brake, Net, Noisy, loaders, submit_fit
 
@@ -145,7 +146,7 @@ def test_a_late_result_is_waited_for(cluster):
     sh(sys.executable, "start.py")
     until(lambda: not cluster.jobs())
     [events] = Path("slurm_runs").glob("*/events.jsonl")
-    whole = events.read_text()
+    whole = read_fresh(events).decode()
     events.write_text(whole[: whole.index('{"type":"memo"')])
     run = ns.attach("abs")
     assert (run.tracker.job.state, run.state) == ("COMPLETED", "running")

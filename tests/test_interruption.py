@@ -247,21 +247,23 @@ def test_a_step_that_outlasts_the_grace_period(any_cluster, tracker):
     assert said(run, "continuing from the checkpoint of step")
 
 
-def test_sigkill_during_a_save_and_a_damaged_checkpoint(tracked_cluster):
+def test_sigkill_during_a_save_and_a_damaged_checkpoint(tracked_cluster, tmp_path):
+    die = tmp_path / "die"  # where no host caches that it is missing
+
     class Dies:
         def __reduce__(self):
             os.kill(os.getpid(), signal.SIGKILL)
 
     class DiesInSave(L.Callback):
         def on_save_checkpoint(self, trainer, module, checkpoint):
-            if Path("die").exists():
-                Path("die").unlink()
+            if die.exists():
+                die.unlink()
                 checkpoint["last"] = Dies()
 
     brake = Brake()
     run = training(submit_fit(simple, brake, DiesInSave()))
     good, newest = run.checkpoint(), run.checkpoint()
-    Path("die").touch()
+    die.touch()
     with pytest.raises(ns.UsageError, match="the run is failed"):
         run.checkpoint()
     assert sorted((run.path / "checkpoints").iterdir()) == sorted([good, newest])

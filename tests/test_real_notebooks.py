@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -59,7 +60,10 @@ def test_a_notebook_that_has_been_lived_in(kernel):
     kernel.run("@dataclass\nclass Config:\n    width: int = 3\nclass Net(L.LightningModule): pass")
     kernel.run("def uses_new(*_): Config()\nhook = L.pytorch.callbacks.LambdaCallback(on_train_end=uses_new)")
     lines = kernel.run("trainer.callbacks.append(hook)\nrun = %slurm_fit model dm trainer").printed.splitlines()
-    assert lines[0].startswith("The job runs the earlier definition of Net (Cell In[2]), Config,")
+    # From Python 3.14 a class's annotations have code, which tells its cell.
+    assert re.match(
+        r"The job runs the earlier definition of Net \(Cell In\[2\]\), Config( \(Cell In\[2\]\))?,", lines[0]
+    )
     assert lines[1].startswith(edited)
     assert kernel.value("(run.result() is model, run.step, torch.equal(fitted, model.layers[0].bias))") == (
         True,
@@ -113,8 +117,7 @@ def test_compiled_models_are_compiled_in_the_job_and_what_it_saves_on_a_gpu_open
     function = ns.submit(call, parts, torch.compile(lambda x: x, mode="max-autotune"))
     outputs, is_tuned = function.result()
     assert (outputs.tolist(), is_tuned) == ([1] * 4, True)
-    with pytest.raises(RuntimeError, match="CUDA"):
-        pickle.loads((function.path / "result-1.pkl").read_bytes())
+    assert pickle.loads((function.path / "result-1.pkl").read_bytes())[0].is_cpu
 
     assert fit.result() is model
     assert fit.load(compiled) is compiled
