@@ -12,6 +12,10 @@ UNUSED_PYTHON = "NBSLURM_UNUSED_PYTHON"
 CHOSEN_PYTHON = '"$nbslurm_python"'
 # It fails again with the status of the command before it. Its argument is for the message.
 _SAME_STATUS = "nbslurm_same_status"
+_NAME_THE_LINE = (
+    "[[ $BASH_COMMAND == 'return $status' ]] || nbslurm_line=$BASH_COMMAND;"
+    f' [[ $- != *e* ]] || echo "{FAILED} ${{nbslurm_line-}}"'
+)
 # In `[ -f env.sh ] && source env.sh` the left side asks a question, and "no" is not a failure.
 _ASKS_A_QUESTION = re.compile(
     r"(?:^|[\n;({&|]|\b(?:then|do|else))\s*(?:\(\(|(?:\[\[?|test|command -v|type|which|grep|!)\s)"
@@ -43,10 +47,8 @@ def _with_checks(lines: list[str]) -> Iterator[str]:
 
 def find_failure(job_log: str) -> tuple[str, str] | None:
     """Return the setup line that ended the job, and what was printed before that was said."""
-    if (found := re.search(rf"^{FAILED} (.*)", job_log, re.MULTILINE)) is None:
-        return None
-    line = shlex.split(found[1])[1] if found[1].startswith(_SAME_STATUS) else found[1]
-    return line, job_log[: found.start()]
+    found = re.search(rf"^{FAILED} (.*)", job_log, re.MULTILINE)
+    return (found[1], job_log[: found.start()]) if found else None
 
 
 def _choosing_python(lines: list[str], kernels_python: str) -> tuple[list[str], list[str]]:
@@ -79,8 +81,8 @@ def shell_code(lines: list[str], chdir: str | None, kernels_python: str | None) 
         "nbslurm_folder=$PWD",
         *before,
         "set -e",
-        f"""trap 'echo "{FAILED} $BASH_COMMAND"' ERR""",
-        f"{_SAME_STATUS}() {{ return $?; }}",
+        f"{_SAME_STATUS}() {{ local status=$?; nbslurm_line=$1; return $status; }}",
+        f"trap {shlex.quote(_NAME_THE_LINE)} ERR",
         *_with_checks(lines),
         "trap - ERR",
         f'[[ $PWD == "$nbslurm_folder" ]] || export {WORKING_FOLDER}=$PWD',

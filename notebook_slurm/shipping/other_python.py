@@ -7,8 +7,10 @@ compiled again from those. One whose source is missing still loads, and raises a
 import ast
 import dataclasses
 import dis
+import importlib.util
 import inspect
 import itertools
+import sys
 import types
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -152,6 +154,17 @@ def missing(module: str, name: str) -> Callable[..., None]:
         raise RuntimeError(f"This run's code uses {module}.{name}, which this version of Python lacks.")
 
     return raise_error
+
+
+def is_standard(module: str) -> bool:
+    """Return whether the module is of the standard library. Every annotated class of 3.14 may name annotationlib."""
+    return module.partition(".")[0] in {*sys.stdlib_module_names, "annotationlib"}
+
+
+def import_module(name: str) -> types.ModuleType:
+    """Code may name a module that only the other Python has. It gets an empty one, and fails only if it uses that."""
+    is_missing = is_standard(name) and importlib.util.find_spec(name.partition(".")[0]) is None
+    return types.ModuleType(name) if is_missing else importlib.import_module(name)
 
 
 def subscript(owner: Any, item: object) -> object:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
+import importlib
 import operator
 import pickle
-import sys
 import types
 from collections.abc import Iterable
 from typing import IO, Any
@@ -39,7 +39,7 @@ class Unpickler(pickle.Unpickler):
             # Python 3.13 alone keeps pathlib's classes in a module of their own.
             found = super().find_class("pathlib" if module == "pathlib._local" else module, name)
         except (ImportError, AttributeError):
-            if self._recompiler and module.partition(".")[0] in {*sys.stdlib_module_names, "annotationlib"}:
+            if self._recompiler and other_python.is_standard(module):
                 return other_python.missing(module, name)
             raise
         if found is devices.on_own_device:
@@ -58,6 +58,8 @@ class Unpickler(pickle.Unpickler):
             return builtin_type
         if found is cloudpickle.FINISH_CLASS:
             return finish_class
+        if found is importlib.import_module:
+            return other_python.import_module
         if found is operator.getitem:
             return other_python.subscript
         if found is dataclasses.Field:
