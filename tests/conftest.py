@@ -47,6 +47,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("second_site")]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def base_of_temporary_folders(tmp_path_factory):
+    """Made now, by the ordinary user. If a test that is root came first, nobody else could use it."""
+    tmp_path_factory.getbasetemp()
+
+
 @pytest.fixture
 def as_root():
     """A test that names this fixture is root on the second site too, and so are its other fixtures."""

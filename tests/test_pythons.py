@@ -71,6 +71,9 @@ class Thing(Base):
     def __init__(self):
         self.__hidden = {Key(): Pair(1)}
         self.two, self.three = (lambda: 2), (lambda: 3)
+        self.more = dict(é=1,
+            half=lambda x: (x / 2), next=lambda x, by=1: x + by)
+        self.without_source = eval("lambda: 4")
 
     @twice
     def size(self):
@@ -78,7 +81,7 @@ class Thing(Base):
 b'''
         return super().size() + sum(factorial(each) for each in self.__hidden[Key()]) + len(text)
 
-run = ns.submit(lambda thing: (thing, Pair(5), {Key("b"): Key() < Key("b")}), Thing(), name="awkward").wait()
+run = ns.submit(lambda thing: (thing, Thing(), Pair(5), {Key("b"): Key() < Key("b")}), Thing(), name="awkward").wait()
 """
 ANNOTATED_SCRIPT = """
 from dataclasses import InitVar, dataclass
@@ -122,12 +125,17 @@ def test_code_is_compiled_again_for_another_python(kernel):
     kernel.run(AWKWARD_CELL)
     [spec] = Path("slurm_runs").glob("*/run.json")
     spec.write_text(json.dumps(json.loads(spec.read_text()) | {"versions": {"Python": "3.99.0"}}))
-    thing, pair, keys = ns.attach("awkward").result()
+    thing, made_in_job, pair, keys = ns.attach("awkward").result()
     assert (thing.size(), pair, repr(keys)) == (2 * (1 + 1 + 2 + 3), (5, 2), "{Key(name='b'): True}")
-    assert type(thing)().two() == 2
-    # Two lambdas on one line cannot be told apart, and a guess could be wrong.
+    assert (made_in_job.three(), thing.two(), thing.three(), thing.more["half"](1), thing.more["next"](1)) == (
+        3,
+        2,
+        3,
+        0.5,
+        2,
+    )
     with pytest.raises(RuntimeError, match="compiled by another version of Python"):
-        thing.two()
+        thing.without_source()
 
 
 def test_weights_load_even_where_the_payload_does_not(kernel):

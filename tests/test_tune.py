@@ -127,7 +127,7 @@ def test_a_requeue_after_three_of_six_trials(tracked_cluster):
     space = {"scale": tune.uniform(0.5, 1)}
     sweep = ns.tune(objective, space, samples=6, **BEST, scheduler=Remembers(), search="optuna", partition="scavenger")
     until(lambda: states(sweep).count("completed") == 3 and sweep.trials["iteration"].sum() > 12)
-    if tracked_cluster.settings["ProctrackType"] == "proctrack/linuxproc":
+    if tracked_cluster.settings.get("ProctrackType") == "proctrack/linuxproc":
         tracked_cluster.preempt()
         tracked_cluster.lift_hold(sweep.job_id)
     else:

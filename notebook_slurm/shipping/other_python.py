@@ -4,6 +4,8 @@ Cells travel as bytecode, which crashes any other version. Their source lines li
 compiled again from those. One whose source is missing still loads, and raises an error if it is called.
 """
 
+import __future__
+
 import ast
 import dataclasses
 import dis
@@ -61,31 +63,49 @@ def _compile_in_its_place(node: ast.stmt, old: _Code) -> types.CodeType:
         f"    {f'global {old.name}' if is_global else 'pass'}"
     )
     next(each for each in ast.walk(frame) if isinstance(each, ast.FunctionDef)).body.append(node)
-    outer = _last_code_in(_last_code_in(compile(frame, old.filename, "exec", dont_inherit=True)))
+    flags = old.flags & __future__.annotations.compiler_flag
+    outer = _last_code_in(_last_code_in(compile(frame, old.filename, "exec", flags, dont_inherit=True)))
     return _last_code_in(outer).replace(co_qualname=old.qualname)
 
 
-def _last_line(old: _Code) -> int:
-    """The table of positions has had one format since Python 3.11, so it can be read beside harmless bytecode."""
+def _spans(old: _Code) -> list[tuple[int, int, int, int]]:
+    """Return the first line, last line, first column and last column of the source of each instruction."""
+    # The table of positions has had one format since Python 3.11, so it can be read beside harmless bytecode.
     filler = bytes([dis.opmap["NOP"], 0]) * (len(old.bytecode) // 2)
-    code = _last_line.__code__.replace(co_code=filler, co_linetable=old.linetable, co_firstlineno=old.firstlineno)
-    return max((end or 0 for _, end, _, _ in code.co_positions()), default=0)
+    code = _spans.__code__.replace(co_code=filler, co_linetable=old.linetable, co_firstlineno=old.firstlineno)
+    return [(line, last or line, start or 0, end or 0) for line, last, start, end in code.co_positions() if line]
+
+
+def _lambda_in(block: bytes, old: _Code) -> ast.stmt | None:
+    """A lambda may stand in the middle of a statement, or beside another. It is cut out by where its body lies."""
+    body = [span for span in _spans(old) if span[3]]
+    if not body:
+        return None
+    lines = block.splitlines(keepends=True)
+    first_line, start = min((line, start) for line, _, start, _ in body)
+    last_line, end = max((line, end) for _, line, _, end in body)
+    start += sum(map(len, lines[: first_line - old.firstlineno]))
+    end += sum(map(len, lines[: last_line - old.firstlineno]))
+    text = block[block.rfind(b"lambda", 0, start) : end].decode()
+    text += ")" * max(text.count("(") - text.count(")"), 0)  # brackets around the body belong to no instruction
+    statement = ast.increment_lineno(ast.parse(f"({text})"), old.firstlineno - 1).body[0]
+    return statement if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Lambda) else None
 
 
 def _source_of(old: _Code, lines: list[str]) -> ast.stmt | None:
     if "_tuple_new" in old.names:  # a named tuple's constructor, which Python writes itself
         fields = "".join(f"{name}, " for name in old.varnames[1:])
         return ast.parse(f"def __new__(_cls, {fields}): return _tuple_new(_cls, ({fields}))").body[0]
-    block = "".join(lines[old.firstlineno - 1 : _last_line(old)])
+    block = "".join(lines[old.firstlineno - 1 : max((span[1] for span in _spans(old)), default=0)])
+    if old.name == "<lambda>":
+        return _lambda_in(block.encode(), old)  # columns count bytes
+    if block.rstrip().endswith(":"):  # its body is a docstring, which belongs to no instruction either
+        block = f"{block.rstrip()} pass"
     is_indented = block[:1].isspace()
     tree = ast.parse(f"if True:\n{block}" if is_indented else block)
     ast.increment_lineno(tree, old.firstlineno - 1 - is_indented)
-    if old.name != "<lambda>":
-        definitions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef))
-        return next((each for each in definitions if each.name == old.name), None)
-    lambdas = [each for each in ast.walk(tree) if isinstance(each, ast.Lambda) and each.lineno == old.firstlineno]
-    # Of several on one line, there is no telling which this is.
-    return ast.copy_location(ast.Expr(lambdas[0]), lambdas[0]) if len(lambdas) == 1 else None
+    definitions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef))
+    return next((each for each in definitions if each.name == old.name), None)
 
 
 def _raising(old: _Code) -> types.CodeType:

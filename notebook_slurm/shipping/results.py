@@ -28,6 +28,8 @@ def dump(value: object, path: Path, definitions: list[Definition]) -> None:
             return places.get(id(value))
 
         def reducer_override(self, value: Any) -> Any:
+            if type(value) is types.CodeType:  # with its cell's name, by which another Python finds its source
+                return cloudpickle.reduce_code(value, value.co_filename)
             reduction = storages.reduce(value)
             return super().reducer_override(value) if reduction is NotImplemented else reduction
 
