@@ -99,11 +99,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _for_plugins(name: str, spell: Callable[[str], str]) -> str:
-    example = f"{spell('sbatch_args')}='{flag(name)}=VALUE'"
-    return (
-        f" An option of one of your site's plugins goes in {spell('sbatch_args')} or {spell('srun_args')}: {example}."
+def _what_may_be_meant(name: str, spell: Callable[[str], str], also: Iterable[str]) -> str:
+    for_plugins = (
+        f" An option of one of your site's plugins goes in {spell('sbatch_args')} or {spell('srun_args')}:"
+        f" {spell('sbatch_args')}='{flag(name)}=VALUE'."
     )
+    if name.startswith(("container", "image")):  # as those of Pyxis and Shifter do
+        return f"{for_plugins} A command that starts a container goes in {spell('wrapper')}."
+    nearest = did_you_mean(spell(name), map(spell, [*PARSERS, *also]))
+    return nearest or f" Options are sbatch's, in full, and {', '.join(map(spell, OURS))}.{for_plugins}"
 
 
 def _require_not_ours(option: str, words: str, spell: Callable[[str], str]) -> None:
@@ -122,12 +126,7 @@ def known(name: str, where: str = "", spell: Callable[[str], str] = str, also: I
     if name in REFUSED:
         raise UsageError(f"{spell(name)}{where} cannot be set: {REFUSED[name]}.")
     if name not in PARSERS:
-        hint = did_you_mean(spell(name), map(spell, [*PARSERS, *also]))
-        raise UsageError(
-            f"Unknown option {spell(name)}{where}."
-            + (hint or f" Options are sbatch's, in full, and {', '.join(map(spell, OURS))}.")
-            + ("" if hint and not name.startswith(("container", "image")) else _for_plugins(name, spell))
-        )
+        raise UsageError(f"Unknown option {spell(name)}{where}.{_what_may_be_meant(name, spell, also)}")
     return name
 
 
