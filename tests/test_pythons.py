@@ -4,14 +4,16 @@ import ctypes
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 
 import notebook_slurm as ns
+from notebook_slurm.shipping.imports import if_imported
 from notebook_slurm.store import index
-from tests.cluster import IS_SECOND_SITE, sh
+from tests.cluster import IS_SECOND_SITE, sh, until
 from tests.conftest import require
 from tests.kernel import MODEL_CELL
 from tests.system import CHECKOUT, SECOND_SITE_FOLDER
@@ -164,6 +166,16 @@ def test_annotated_classes_open_under_another_python(direction):
     sh(*with_this_checkout, maker, "notebook.py")
     code = "import notebook_slurm as ns; made = ns.attach('annotated').result(); print(made, type(made)(2, 5).area())"
     assert sh(*with_this_checkout, opener, "-c", code) == "Square(side=6, parent=None) 100"
+
+
+def test_a_library_that_another_thread_is_importing_is_waited_for(monkeypatch):
+    Path("slow_library.py").write_text("import time; time.sleep(0.5); IS_WHOLE = True")
+    monkeypatch.syspath_prepend(os.getcwd())
+    assert if_imported("slow_library") is None
+    threading.Thread(target=__import__, args=["slow_library"]).start()
+    until(lambda: "slow_library" in sys.modules, every=0.001)
+    assert if_imported("slow_library").IS_WHOLE
+    del sys.modules["slow_library"]
 
 
 def test_notebooks_of_one_folder_have_their_own_sessions_in_vs_code(monkeypatch):

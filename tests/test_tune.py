@@ -239,6 +239,22 @@ def test_pbt_over_a_lightning_module_survives_a_pause(cluster):
     assert sweep.load().lr == sweep.best_config["lr"]
 
 
+def test_a_resumed_sweep_does_not_draw_its_first_configs_again(cluster):
+    def objective(config):
+        while sum(1 for _ in here.glob("done-*")) == 2 and not (here / "go").exists():
+            time.sleep(0.05)
+        (here / f"done-{os.urandom(4).hex()}").touch()
+        return {"score": 1}
+
+    here = Path.cwd()
+    sweep = ns.tune(objective, {"x": tune.uniform(0, 1)}, samples=8, max_concurrent=1)
+    until(lambda: states(sweep).count("completed") == 2)
+    sweep.pause()
+    Path("go").touch()
+    sweep.resume()
+    assert sweep.wait().trials["config/x"].nunique() == 8
+
+
 def test_a_hung_trial_is_stopped_and_a_stranger_is_refused(cluster):
     def objective(config):
         if config["hangs"]:

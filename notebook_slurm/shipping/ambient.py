@@ -4,7 +4,6 @@ import operator
 import os
 import random
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import Any
 import psutil
 
 from notebook_slurm.shipping import snapshot
+from notebook_slurm.shipping.imports import if_imported
 
 _BACKEND_FLAGS = ("cudnn.benchmark", "cudnn.deterministic", "cudnn.enabled", "cudnn.allow_tf32")
 # From torch 2.9; reading the older flags raises once these have been set.
@@ -75,9 +75,9 @@ def _restore_random(ambient: Ambient) -> None:
 def branch(number: int) -> None:
     """Reseeds the streams from themselves and a number. Only drawing would give the same stream, shifted."""
     random.seed(random.getrandbits(64) + number)
-    if numpy := sys.modules.get("numpy"):
+    if numpy := if_imported("numpy"):
         numpy.random.seed(numpy.random.randint(2**32, size=4) ^ number)
-    if torch := sys.modules.get("torch"):
+    if torch := if_imported("torch"):
         torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")) + number)
 
 
@@ -85,9 +85,9 @@ def branch(number: int) -> None:
 def taken(same_cpus: bool) -> Iterator[Ambient]:
     """Hands the kernel's random streams to a job and moves the kernel's on, as doing the work here would."""
     ambient = Ambient(random.getstate(), handlers=_users_handlers())
-    if numpy := sys.modules.get("numpy"):
+    if numpy := if_imported("numpy"):
         ambient.numpy = numpy.random.get_state()
-    if torch := sys.modules.get("torch"):
+    if torch := if_imported("torch"):
         ambient.torch = _torch_state(torch, same_cpus)
     branch(0)
     try:

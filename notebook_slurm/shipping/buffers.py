@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import mmap
 import pickle
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from notebook_slurm.private import torch as torch_private
 from notebook_slurm.shipping import devices
 from notebook_slurm.shipping.datafiles import LARGE, DataFiles
+from notebook_slurm.shipping.imports import if_imported
 
 if TYPE_CHECKING:
     import torch
@@ -57,12 +57,13 @@ class Storages:
 
     def __init__(self, remembers_devices: bool) -> None:
         self._remembers_devices = remembers_devices
+        self._torch = if_imported("torch")
         # Each original is kept with its stand-in, so that its address is not given to another meanwhile.
         self._known: dict[tuple[str, int, int], tuple[torch.UntypedStorage, _Storage | _OnDevice]] = {}
 
     def reduce(self, value: Any) -> Any:
         """Return how to pickle a storage, or NotImplemented for anything else."""
-        torch = sys.modules.get("torch")
+        torch = self._torch
         if torch is None or type(value) not in (torch.TypedStorage, torch.UntypedStorage):
             return NotImplemented
         is_typed = type(value) is torch.TypedStorage
@@ -90,6 +91,7 @@ class _Strided(bytearray):
 class Buffers:
     def __init__(self, files: DataFiles) -> None:
         self._files = files
+        self._numpy = if_imported("numpy")
         self._storages = Storages(remembers_devices=True)
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
@@ -103,7 +105,7 @@ class Buffers:
         """How to pickle a storage, a file-backed array or one with gaps; NotImplemented for anything else."""
         if (reduction := self._storages.reduce(value)) is not NotImplemented:
             return reduction
-        numpy = sys.modules.get("numpy")
+        numpy = self._numpy
         if numpy and type(value) is numpy.memmap and value.mode == "r" and isinstance(value.base, mmap.mmap):
             order = "C" if value.flags.c_contiguous else "F"
             return numpy.memmap, (value.filename, value.dtype, "r", value.offset, value.shape, order)

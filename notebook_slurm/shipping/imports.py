@@ -1,10 +1,12 @@
 """Acts on a module as soon as it is imported, without being the one to import it."""
 
+import importlib
 import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
 
 Listener = Callable[[types.ModuleType], None]
 _listeners: defaultdict[str, list[Listener]] = defaultdict(list)
@@ -23,6 +25,11 @@ class _Finder:
 
             spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
         return spec
+
+
+def if_imported(name: str) -> Any:
+    """Return a module if it has been imported, or None. If a panel's thread is still importing it, wait for that."""
+    return importlib.import_module(name) if sys.modules.get(name) else None
 
 
 def after_import(name: str, listener: Listener) -> None:

@@ -101,6 +101,7 @@ class Driver:
             raise Failure("Tune could not restore the sweep; the log says why", "")
         if self._saving.scheduler:
             controller.restore_scheduler(self._saving.scheduler)
+            self._saving.restore_random_streams()
             finished = sum(trial.is_finished() for trial in controller.trials)
             self._link.note(f"resumed the sweep with {finished} trials finished")
         self._recorder.begin(controller.trials, self._work["metric"], self._work["mode"])

@@ -1,6 +1,8 @@
 """A sweep's checkpoints: Tune's snapshot, the scheduler, and where each Lightning trial has saved itself."""
 
 import json
+import pickle
+import random
 import shutil
 import socket
 import threading
@@ -9,15 +11,18 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from notebook_slurm.cluster import values
 from notebook_slurm.private import ray as private
 from notebook_slurm.runtime.agreement import Order
 from notebook_slurm.runtime.hub import Hub
 from notebook_slurm.runtime.link import Link
 from notebook_slurm.runtime.wire import Message
+from notebook_slurm.shipping import ambient
 from notebook_slurm.workloads.tune.line import FOLDER
 
-_OURS, _SCHEDULER = "trials.json", "scheduler.pickle"
+_OURS, _SCHEDULER, _RANDOM = "trials.json", "scheduler.pickle", "random.pickle"
 
 
 class Saving:
@@ -31,6 +36,7 @@ class Saving:
         self.stopped_early: list[str] = []
         self._saved: dict[str, dict[str, Any]] = {}  # by trial
         self.scheduler: bytes | None = None
+        self._random: bytes | None = None
         self._looping: set[str] = set()
         self._awaited: set[str] = set()
         self._order: Order | None = None
@@ -47,8 +53,9 @@ class Saving:
         for newer in private.state_files_in(experiment):
             newer.unlink()
         with zipfile.ZipFile(self._link.resumes_from) as archive:
-            archive.extractall(experiment, set(archive.namelist()) - {_OURS, _SCHEDULER})
+            archive.extractall(experiment, set(archive.namelist()) - {_OURS, _SCHEDULER, _RANDOM})
             ours, self.scheduler = json.loads(archive.read(_OURS)), archive.read(_SCHEDULER)
+            self._random = archive.read(_RANDOM) if _RANDOM in archive.namelist() else None
         self.ordinals, self.stopped_early = ours["ordinals"], ours["stopped_early"]
         self._saved = {
             trial: saved
@@ -56,6 +63,15 @@ class Saving:
             if all(Path(fit["path"]).exists() for fit in saved["fits"])
         }
         return True
+
+    def restore_random_streams(self) -> None:
+        """Tune draws configs and PBT's changes from the global streams, which each attempt starts from the kernel's."""
+        if self._random is None:  # format 2 did not save them, so they can only be made not to repeat
+            ambient.branch(self._link.attempt_number)
+            return
+        of_python, of_numpy = pickle.loads(self._random)
+        random.setstate(of_python)
+        numpy.random.set_state(of_numpy)
 
     def forget(self, trial: str) -> None:
         """It has ended, or PBT has given it another trial's checkpoint."""
@@ -128,6 +144,7 @@ class Saving:
                 ours = {"ordinals": self.ordinals, "stopped_early": self.stopped_early, "saved": self._saved}
                 archive.writestr(_OURS, json.dumps(ours))
                 archive.writestr(_SCHEDULER, controller.capture_scheduler())
+                archive.writestr(_RANDOM, pickle.dumps((random.getstate(), numpy.random.get_state())))
                 for file in controller.state_files():
                     archive.write(file, file.name)
 
