@@ -23,11 +23,11 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev $(OLDEST) $(HF)/downloaded $(DEEPSPEED) system
 	$(PYTEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m both_ends
-	$(BIN)/python -m tests.second_site $(IN_PARALLEL) -m "both_sites or second_site"
+	$(BIN)/python -m tests.support.second_site $(IN_PARALLEL) -m "both_sites or second_site"
 
 gpu-test: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 gpu-test:
-	TEST_NEEDS_GPU=1 $(GPU_PYTHON) -m pytest tests/test_gpu.py
+	TEST_NEEDS_GPU=1 $(GPU_PYTHON) -m pytest tests/local/test_gpu.py
 	$(GPU_PYTHON) -m benchmarks.gpu_step
 
 quick: $(VENV)/installed-dev
@@ -42,8 +42,8 @@ lint: $(VENV)/installed-dev $(ESLINT)
 
 # What the test cluster and the browser tests need. Elsewhere than as root on Debian, those tests skip.
 system:
-	@tests/install-system-packages
-	@tests/install-second-site
+	@tests/support/install-system-packages
+	@tests/support/install-second-site
 
 # The sidebar is copied into the environment, even by an editable install.
 $(VENV)/installed: pyproject.toml $(shell find extensions/jupyterlab -type f)

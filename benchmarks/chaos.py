@@ -20,7 +20,7 @@ import torch
 
 import notebook_slurm as ns
 from benchmarks.common import by_hand, on_cluster
-from tests.cluster import sh, until
+from tests.support.cluster import sh, until
 from tests.training import QUIET, Net, loaders, plain_ddp_fit, seeded, submit_fit
 
 CAUSES = ("requeue", "pause", "time limit", "preemption", "scontrol requeue", "crash")

@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests import cluster as clusters
+from tests.support import cluster as clusters
 
 REPOSITORY = str(Path(__file__).parents[1])
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import notebook_slurm as ns
 from benchmarks.common import on_cluster, report, timed
 from benchmarks.waiting import prepared_kernel
-from tests.cluster import sh, until
-from tests.lab import ask, server
+from tests.support.cluster import sh, until
+from tests.support.lab import ask, server
 
 WIDE = """
 import notebook_slurm as ns

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import notebook_slurm as ns
 from benchmarks.common import by_hand, on_cluster, report
-from tests.cluster import until
+from tests.support.cluster import until
 from tests.training import QUIET
 
 STEP_SECONDS = 0.01

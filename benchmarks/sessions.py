@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.common import on_cluster, report
 from benchmarks.waiting import OURS, THEIRS, prepared_kernel, seconds_to_first_step
-from tests.cluster import sh, until
+from tests.support.cluster import sh, until
 
 IN_A_CELL = "%%slurm\nL.Trainer(max_epochs=1, **quiet).fit(model, dm)"
 DASK = """

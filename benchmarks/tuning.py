@@ -13,7 +13,7 @@ from ray.tune.integration.pytorch_lightning import TuneReportCheckpointCallback
 
 import notebook_slurm as ns
 from benchmarks.common import by_hand, on_cluster, report
-from tests.cluster import until
+from tests.support.cluster import until
 from tests.training import Net, loaders
 
 TRIALS, SPACE = 16, {"width": tune.randint(8, 64)}

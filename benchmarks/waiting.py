@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from benchmarks.common import on_cluster, report
-from tests.cluster import sh, until
-from tests.kernel import MODEL_CELL, Kernel
+from tests.support.cluster import sh, until
+from tests.support.kernel import MODEL_CELL, Kernel
 
 STAMPED = """
 from benchmarks.common import by_hand

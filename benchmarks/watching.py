@@ -16,11 +16,11 @@ import notebook_slurm as ns
 from benchmarks.common import on_cluster, report, timed
 from notebook_slurm import job
 from notebook_slurm.store import lines
-from tests import cluster as clusters
-from tests.cluster import sh, until
-from tests.folders import released_copy
-from tests.kernel import MODEL_CELL, Kernel
-from tests.lab import ask, server
+from tests.support import cluster as clusters
+from tests.support.cluster import sh, until
+from tests.support.folders import released_copy
+from tests.support.kernel import MODEL_CELL, Kernel
+from tests.support.lab import ask, server
 
 LOAD = "%load_ext notebook_slurm\nimport os, time, notebook_slurm as ns\nfrom notebook_slurm import job"
 
@@ -113,7 +113,7 @@ def seconds_until_shown(cell, *signs):
 def large(cluster):
     def work():
         # A line of the metrics file for each row, as slow steps give: the slowest to read.
-        from notebook_slurm.runtime import link
+        from notebook_slurm.runtime.worker import link
 
         for start in range(0, 1_000_000, 1000):
             rows = (
@@ -132,7 +132,7 @@ def large(cluster):
     report("a 1 GB log and a million rows", [seconds_until_shown(*show) for _ in range(5)], target="under 2 s")
     run.tracker.folder.outlines.unlink()
     report("the same from format 1, the first time", [seconds_until_shown(*show)])
-    from notebook_slurm.views import logs
+    from notebook_slurm.ui.views import logs
 
     began = time.monotonic()
     assert logs.search(run.tracker.history, "The last", None)[0] == 1

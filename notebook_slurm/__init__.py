@@ -4,20 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from notebook_slurm.errors import NotebookSlurmError, RunFailed, SlurmError, UsageError
-from notebook_slurm.shipping.recipe import watch_trainers
+from notebook_slurm.payload.trainers import watch_trainers
 
 if TYPE_CHECKING:
-    from notebook_slurm.client.cells import cell
     from notebook_slurm.client.finding import attach, runs
-    from notebook_slurm.client.fitting import fit
-    from notebook_slurm.client.mapping import map
     from notebook_slurm.client.run import Run
     from notebook_slurm.client.session import Session
-    from notebook_slurm.client.sessions import session
-    from notebook_slurm.client.submitting import script, submit
+    from notebook_slurm.client.submit.cell import cell
+    from notebook_slurm.client.submit.common import script, submit
+    from notebook_slurm.client.submit.fit import fit
+    from notebook_slurm.client.submit.map import map
+    from notebook_slurm.client.submit.session import session
+    from notebook_slurm.client.submit.sweep import tune
     from notebook_slurm.client.sweep import Sweep
-    from notebook_slurm.client.tuning import tune
-    from notebook_slurm.notebook.extension import load_ipython_extension as load_ipython_extension
+    from notebook_slurm.ui.magics.extension import load_ipython_extension as load_ipython_extension
 
 __all__ = [
     "NotebookSlurmError",
@@ -40,17 +40,17 @@ __all__ = [
 _HOMES = {
     "attach": "client.finding",
     "runs": "client.finding",
-    "cell": "client.cells",
-    "map": "client.mapping",
+    "cell": "client.submit.cell",
+    "map": "client.submit.map",
     "Session": "client.session",
-    "session": "client.sessions",
-    "fit": "client.fitting",
+    "session": "client.submit.session",
+    "fit": "client.submit.fit",
     "Run": "client.run",
-    "script": "client.submitting",
-    "submit": "client.submitting",
+    "script": "client.submit.common",
+    "submit": "client.submit.common",
     "Sweep": "client.sweep",
-    "tune": "client.tuning",
-    "load_ipython_extension": "notebook.extension",
+    "tune": "client.submit.sweep",
+    "load_ipython_extension": "ui.magics.extension",
 }
 
 watch_trainers()

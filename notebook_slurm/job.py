@@ -10,9 +10,9 @@ for step in job.steps(10_000, model=model, optimizer=optimizer):
 from collections.abc import Iterator
 from typing import Any
 
-from notebook_slurm.cluster import options
+from notebook_slurm.config import options
 from notebook_slurm.errors import UsageError
-from notebook_slurm.runtime import link
+from notebook_slurm.runtime.worker import link
 from notebook_slurm.store.metrics import frozen_number
 
 __all__ = ["log", "received", "steps"]

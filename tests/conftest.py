@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 import notebook_slurm as ns
-from notebook_slurm.cluster import settings, slurm
-from tests import awkward
-from tests import cluster as clusters
-from tests.cluster import IS_SECOND_SITE
-from tests.second_site import OBSTACLE_VARIABLE
+from notebook_slurm.backends.slurm import commands
+from notebook_slurm.config import settings
+from tests.support import awkward
+from tests.support import cluster as clusters
+from tests.support.cluster import IS_SECOND_SITE
+from tests.support.second_site import OBSTACLE_VARIABLE
 
 # Slurm otherwise lets a new job wait up to three seconds.
 QUICK = {"SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0,sched_interval=1"}
@@ -123,7 +124,7 @@ def cluster(any_cluster):
 @pytest.fixture(params=["cgroup", "linuxproc"])
 def tracked_cluster(request, any_cluster):
     """With cgroups a signal reaches the task alone; with linuxproc, every descendant."""
-    return any_cluster(ProctrackType=f"proctrack/{request.param}", GraceTime=0)  # tests/test_sites.py has grace times
+    return any_cluster(ProctrackType=f"proctrack/{request.param}", GraceTime=0)  # test_sites.py has grace times
 
 
 @pytest.fixture(params=["slurm", "local"])
@@ -131,13 +132,13 @@ def backend(request, monkeypatch):
     if request.param == "slurm":
         request.getfixturevalue("cluster")
         monkeypatch.delenv("NOTEBOOK_SLURM_LOCAL")
-        assert slurm.is_present()
+        assert commands.is_present()
     return request.param
 
 
 @pytest.fixture
 def kernel(workspace):
-    from tests.kernel import Kernel
+    from tests.support.kernel import Kernel
 
     started = Kernel()
     yield started
@@ -147,7 +148,7 @@ def kernel(workspace):
 @pytest.fixture
 def kernel_in_job(cluster, workspace, monkeypatch):
     """A kernel in a small job on a node. On the second site, it and the test work in a folder of `cluster.cached`."""
-    from tests.kernel import KernelInJob
+    from tests.support.kernel import KernelInJob
 
     if IS_SECOND_SITE:
         monkeypatch.chdir(awkward.new_folder(cluster.cached))

@@ -136,7 +136,7 @@ class Interrupt(L.Callback):
         self.places, self.rank, self.number, self.pauses = places, rank, number, pauses
 
     def _at(self, trainer, *place):
-        from notebook_slurm.runtime import link
+        from notebook_slurm.runtime.worker import link
 
         if link.current and place in self.places and trainer.global_rank == self.rank and not trainer.sanity_checking:
             marker = link.current.folder.path / "-".join(map(str, place))

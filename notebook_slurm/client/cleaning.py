@@ -10,16 +10,18 @@ from pathlib import Path
 
 import psutil
 
+from notebook_slurm.backends import job_script
+from notebook_slurm.backends.slurm import commands
 from notebook_slurm.client import finding
 from notebook_slurm.client.run import Run
-from notebook_slurm.client.watcher import watcher
-from notebook_slurm.cluster import job_script, settings, slurm
+from notebook_slurm.client.watching.watcher import watcher
+from notebook_slurm.config import settings
 from notebook_slurm.errors import UsageError
-from notebook_slurm.shipping import usage
+from notebook_slurm.payload.data import files_in_use
 from notebook_slurm.store import index, states
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.lines import last_write
-from notebook_slurm.views.summary import span
+from notebook_slurm.ui.views.summary import span
 
 DAMAGED = "damaged"
 
@@ -36,7 +38,7 @@ def _roots() -> list[Path]:
 
 
 def _folders() -> list[RunFolder]:
-    return [folder for root in _roots() for folder in usage.folders_in(root)]
+    return [folder for root in _roots() for folder in files_in_use.folders_in(root)]
 
 
 def _opened(folder: RunFolder) -> Run | None:
@@ -59,9 +61,9 @@ def _clusters_in_use() -> set[str | None]:
 
 def with_jobs() -> set[Path]:
     """The folders that a job may write to. A cancelled run's job may still be saving, and a damaged one's running."""
-    queues = [slurm.queue(cluster) for cluster in _clusters_in_use()] if slurm.is_present() else []
+    queues = [commands.queue(cluster) for cluster in _clusters_in_use()] if commands.is_present() else []
     folders = {
-        script.parent.parent for queue in queues for script, job in queue.items() if job.state not in slurm.ENDED
+        script.parent.parent for queue in queues for script, job in queue.items() if job.state not in commands.ENDED
     }
     for process in psutil.process_iter(["cmdline"]):
         if job_script.ENTRY_POINT in (words := process.info["cmdline"] or [])[:-1]:
@@ -100,8 +102,8 @@ def _unused_data(folders: Sequence[RunFolder], going: Iterable[Path]) -> list[Pa
     stores = {folder.data for folder in folders} | {RunFolder(root / "any").data for root in _roots()}
     unused = []
     for store in sorted(store for store in stores if store.is_dir() and not store.is_symlink()):
-        used = usage.names_in(each for each in usage.folders_in(store.parent) if each.path not in gone)
-        unused += [file for file in store.iterdir() if usage.is_data_file(file) and file.name not in used]
+        used = files_in_use.names_in(each for each in files_in_use.folders_in(store.parent) if each.path not in gone)
+        unused += [file for file in store.iterdir() if files_in_use.is_data_file(file) and file.name not in used]
     return unused
 
 
@@ -131,7 +133,7 @@ def plan(keys: Sequence[str], older_than: float) -> Plan:
             planned.remarks.append(f"Keeping {folder.id}, {span(idle_seconds(folder.path))} old: {reason}.")
         else:
             planned.runs[folder.path] = state
-    with usage.removing(_roots()) as may_remove:
+    with files_in_use.removing(_roots()) as may_remove:
         if may_remove:
             planned.data = _unused_data(folders, planned.runs)
         else:
@@ -153,7 +155,7 @@ def size(paths: Iterable[Path]) -> int:
 def carry_out(planned: Plan) -> list[str]:
     """Returns what was left after all, because of what happened since the plan was made."""
     left = []
-    with usage.removing(_roots()) as is_alone:
+    with files_in_use.removing(_roots()) as is_alone:
         reasons = _reasons_to_keep(folders := _folders())
         for path, state in planned.runs.items():
             folder = RunFolder(path)

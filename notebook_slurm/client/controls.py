@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from notebook_slurm.client.tracker import Tracker
-from notebook_slurm.client.watcher import TICK_SECONDS, watcher
-from notebook_slurm.cluster import jobs, settings
-from notebook_slurm.cluster.options import Options
-from notebook_slurm.cluster.place import placed
+from notebook_slurm.backends import jobs
+from notebook_slurm.backends.choosing import placed
+from notebook_slurm.client.watching.tracker import Tracker
+from notebook_slurm.client.watching.watcher import TICK_SECONDS, watcher
+from notebook_slurm.config import settings
+from notebook_slurm.config.options import Options
 from notebook_slurm.errors import UsageError
 from notebook_slurm.store import states
 from notebook_slurm.store.lines import Record

@@ -7,9 +7,9 @@ from pathlib import Path
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.session import Session
 from notebook_slurm.client.sweep import Sweep
-from notebook_slurm.client.tracker import Tracker
-from notebook_slurm.client.watcher import watcher
-from notebook_slurm.cluster import settings
+from notebook_slurm.client.watching.tracker import Tracker
+from notebook_slurm.client.watching.watcher import watcher
+from notebook_slurm.config import settings
 from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.store import index
 from notebook_slurm.store.folder import RunFolder

@@ -4,8 +4,8 @@ import threading
 
 from notebook_slurm.client import finding
 from notebook_slurm.client.run import Run
-from notebook_slurm.pace import Pace
 from notebook_slurm.store import states
+from notebook_slurm.throttle import Throttle
 
 STATES = {
     "all": states.LIVE | states.FINAL,
@@ -19,7 +19,7 @@ STATES = {
 
 class Listing:
     def __init__(self) -> None:
-        self.pace = Pace(seconds=2, share=0.01)
+        self.pace = Throttle(seconds=2, share=0.01)
         self._lock = threading.Lock()
         self._runs: list[Run] = []
         self._opened = 0

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from notebook_slurm.errors import RunFailed, UsageError
+from notebook_slurm.payload import code_copy, packing, results, versions
+from notebook_slurm.payload.loading import untrusted
+from notebook_slurm.payload.packing import Definition
 from notebook_slurm.private.torch import uncompiled
-from notebook_slurm.shipping import payload, results, snapshot, untrusted, versions
-from notebook_slurm.shipping.payload import Definition
 from notebook_slurm.store import checkpoints
 from notebook_slurm.store.history import History
 
@@ -31,11 +32,11 @@ class Outputs:
         self.namespace: dict[str, Any] | None = None  # where a cell's `out` variables go
         self.weights_as_submitted: str | None = None
 
-    def unpack(self) -> payload.Payload:
+    def unpack(self) -> packing.Payload:
         try:
-            with snapshot.borrowed(self._folder.code):
+            with code_copy.borrowed(self._folder.code):
                 # Globals of its own, so that none of the notebook's names is touched.
-                return payload.load(self._folder, {"__name__": "__main__"})
+                return packing.load(self._folder, {"__name__": "__main__"})
         except UsageError:
             raise
         except Exception as error:  # unpickling runs the code of any library
@@ -48,7 +49,7 @@ class Outputs:
     def definitions(self) -> list[Definition]:
         with self._lock:
             if self.originals is None:
-                unpacked = self.unpack() if self._folder.payload.exists() else payload.Payload({}, [])
+                unpacked = self.unpack() if self._folder.payload.exists() else packing.Payload({}, [])
                 self.originals, self.model = unpacked.definitions, unpacked.work.get("model")
             return self.originals
 
@@ -79,7 +80,7 @@ class Outputs:
     def read_checkpoint(self, path: Path) -> dict[str, Any]:
         # A ModelCheckpoint may keep its best file anywhere.
         is_own = untrusted.is_from_own_run(path) or str(path) == self._history.memos.get("best")
-        with snapshot.borrowed(self._folder.code):
+        with code_copy.borrowed(self._folder.code):
             return results.load_checkpoint(path, self._definitions_if_possible, is_own or untrusted.trusts_every_file())
 
     def load(self, model: Any, checkpoint: str | Path) -> Any:
@@ -123,9 +124,9 @@ class Outputs:
         return kept["value"]
 
     def unpickle(self, path: Path) -> Any:
-        with snapshot.borrowed(self._folder.code):
+        with code_copy.borrowed(self._folder.code):
             try:
-                return results.load(path, self.definitions, payload.recompiler_for(self._folder))
+                return results.load(path, self.definitions, packing.recompiler_for(self._folder))
             except (FileNotFoundError, EOFError, pickle.UnpicklingError, IndexError) as error:
                 raise UsageError(f"{path} or its payload is missing or damaged ({error}).") from error
 

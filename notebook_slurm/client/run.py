@@ -5,16 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from notebook_slurm.backends import jobs
 from notebook_slurm.client import controls
 from notebook_slurm.client.outputs import Outputs
-from notebook_slurm.client.tracker import Tracker
-from notebook_slurm.cluster import jobs
-from notebook_slurm.cluster import options as option_rules
+from notebook_slurm.client.watching.tracker import Tracker
+from notebook_slurm.config import options as option_rules
 from notebook_slurm.errors import RunFailed, UsageError
 from notebook_slurm.store import checkpoints, states
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.views import curves, logs
-from notebook_slurm.views import summary as summaries
+from notebook_slurm.ui.views import curves, logs
+from notebook_slurm.ui.views import summary as summaries
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -128,7 +128,7 @@ class Run:
 
     def plot(self) -> Figure:
         """The metrics' curves."""
-        from notebook_slurm.views import charts
+        from notebook_slurm.ui.views import charts
 
         return charts.figure(self.charts())
 
@@ -182,10 +182,10 @@ class Run:
 
     def resume(self, **options: Any) -> None:
         """Continue a paused, stopped, failed or cancelled run from its last checkpoint."""
-        from notebook_slurm.client import placing
+        from notebook_slurm.client.submit import session_choice
 
         changes = option_rules.parse(options)
-        controls.resume(self.tracker, changes, lambda resolved: placing.offer(self._history, changes, resolved))
+        controls.resume(self.tracker, changes, lambda resolved: session_choice.offer(self._history, changes, resolved))
 
     def fork(
         self, model: Any = None, checkpoint: str | Path = "last", *, lr: float | None = None, **options: Any
@@ -194,7 +194,7 @@ class Run:
 
         `model` defaults to the notebook's, as it is now. Options default to this run's.
         """
-        from notebook_slurm.client import forks
+        from notebook_slurm.client.submit import fork as forks
 
         return forks.fork(self, model, checkpoint, lr, options)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from notebook_slurm.backends import session_queue
 from notebook_slurm.client import controls
 from notebook_slurm.client.run import Run
-from notebook_slurm.cluster import settings, turns
+from notebook_slurm.config import settings
 from notebook_slurm.errors import RunFailed
 from notebook_slurm.store import index, states
 
@@ -56,10 +57,10 @@ class Session(Run):
             return
         self.tracker.folder.require_own()
         with self.tracker.lock:
-            turns.close(self._history, "stop asked")
-        turns.ring(self._history)
+            session_queue.close(self._history, "stop asked")
+        session_queue.ring(self._history)
         controls.wait_until(self.tracker, lambda: self.tracker.status.state != "running")
         if self.tracker.is_live:
             controls.take_off(self.tracker, "stop")
             for turn in self._history.turns:
-                turns.hand_over(*turn)
+                session_queue.hand_over(*turn)

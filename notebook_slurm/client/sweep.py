@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from notebook_slurm.client import controls
 from notebook_slurm.client.run import Run
-from notebook_slurm.client.tracker import Tracker
+from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.errors import UsageError, did_you_mean
-from notebook_slurm.shipping import recipe, snapshot
+from notebook_slurm.payload import code_copy, trainers
 from notebook_slurm.store.trials import Trial, Trials
-from notebook_slurm.views import curves
+from notebook_slurm.ui.views import curves
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -107,7 +107,7 @@ class Sweep(Run):
         self.tracker.folder.require_own()
         if not (trials := self.read_trials()).each:
             raise UsageError(f"{self.id} was stopped before its first trial.")
-        with snapshot.borrowed(self.tracker.folder.code):
+        with code_copy.borrowed(self.tracker.folder.code):
             path = str(self.tracker.folder.experiment)
             logging.getLogger(ExperimentAnalysis.__module__).setLevel(logging.ERROR)  # about trials that never ran
             return ResultGrid(ExperimentAnalysis(path, default_metric=trials.metric, default_mode=trials.mode))
@@ -119,11 +119,11 @@ class Sweep(Run):
                 f"The trials of {self.id} did not fit with Lightning, so their model is unknown; {way_out}."
             )
         module, name = self._history.memos["model"]
-        with snapshot.borrowed(self.tracker.folder.code):
+        with code_copy.borrowed(self.tracker.folder.code):
             kind: Any = getattr(importlib.import_module(module), name, None) if module != "__main__" else None
         kind = kind or next((each for each in self.outputs.definitions() if each.__name__ == name), None)
         try:
-            return recipe.build_model(kind, self._config_of(trial))
+            return trainers.build_model(kind, self._config_of(trial))
         except TypeError as error:
             raise UsageError(f"{name} cannot be built from the config alone ({error}); {way_out}.") from None
 

@@ -7,7 +7,7 @@ import torch
 import xxhash
 
 from notebook_slurm.errors import UsageError
-from notebook_slurm.shipping.buffers import storage_bytes
+from notebook_slurm.payload.data.buffers import storage_bytes
 
 _loaded_by_us: dict[int, str] = {}
 

@@ -2,9 +2,9 @@
 
 import sys
 
-from notebook_slurm.cluster import slurm
-from notebook_slurm.runtime import ending
-from notebook_slurm.runtime.journal import Journal
+from notebook_slurm.backends.slurm import commands
+from notebook_slurm.runtime.leader import ending
+from notebook_slurm.runtime.leader.journal import Journal
 from notebook_slurm.runtime.task import run_folder
 from notebook_slurm.store.history import History
 
@@ -12,7 +12,7 @@ from notebook_slurm.store.history import History
 def main(run_path: str, submission: int) -> int:
     history = History(run_folder(run_path))
     is_open = history.submission.number == submission and history.attempt and not history.attempt.ended
-    if not is_open or not slurm.lost_a_node(history.folder.job_log(submission).read_text(errors="replace")):
+    if not is_open or not commands.lost_a_node(history.folder.job_log(submission).read_text(errors="replace")):
         return 1
     journal = Journal(history)
     journal.note(f"attempt {history.attempts[-1].number} lost a node")

@@ -7,7 +7,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from notebook_slurm.cluster import setup_lines
+from notebook_slurm.backends import setup_lines
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import Attempt, History, Submission
 

@@ -42,7 +42,8 @@ def surplus(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
     """All but the last two that can be resumed and those that are to be kept."""
     everything = list(checkpoints)
     newest = [checkpoint for checkpoint in everything if checkpoint.resumable][-KEPT:]
-    return [checkpoint for checkpoint in everything if not checkpoint.keep and checkpoint not in newest]
+    replaced = {name for checkpoint in everything for name in checkpoint.replaces}
+    return [each for each in everything if each.name in replaced or not (each.keep or each in newest)]
 
 
 def delete(folder: RunFolder, names: Iterable[str]) -> None:

@@ -78,6 +78,7 @@ class Checkpoint:
     keep: bool = False
     resumable: bool = True
     loop: int = 0  # which `job.steps` loop, or which of a cell's fits
+    replaces: list[str] = field(default_factory=list)  # kept checkpoints that are no longer needed once this one exists
 
 
 class History:

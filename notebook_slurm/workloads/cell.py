@@ -5,18 +5,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from notebook_slurm.runtime import displaying
-from notebook_slurm.runtime.link import Link, Stopped
-from notebook_slurm.shipping.payload import Payload
+from notebook_slurm.frameworks.lightning import takeover
+from notebook_slurm.payload.packing import Payload
+from notebook_slurm.runtime.worker import displaying
+from notebook_slurm.runtime.worker.link import Link, Stopped
+from notebook_slurm.runtime.worker.unpack import unpack
 from notebook_slurm.workloads import function
-from notebook_slurm.workloads.lightning import takeover
-from notebook_slurm.workloads.unpack import unpack
 
 
 def _once_lightning_is_there(name: str, link: Link) -> Callable[..., Any]:
-    return lambda *args, **kwargs: getattr(importlib.import_module(f"{__package__}.lightning.in_cell"), name)(
-        link, *args, **kwargs
-    )
+    return lambda *args, **kwargs: getattr(
+        importlib.import_module("notebook_slurm.frameworks.lightning.in_cell"), name
+    )(link, *args, **kwargs)
 
 
 def _start_shell() -> None:

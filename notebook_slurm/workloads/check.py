@@ -10,10 +10,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from notebook_slurm.runtime import worker
-from notebook_slurm.shipping import recipe, snapshot
+from notebook_slurm.payload import code_copy, trainers
+from notebook_slurm.runtime.worker import main as worker
+from notebook_slurm.runtime.worker.unpack import unpack
 from notebook_slurm.store.folder import RunFolder, Spec
-from notebook_slurm.workloads.unpack import unpack
 
 
 def _script(folder: RunFolder, spec: Spec) -> str:
@@ -30,7 +30,7 @@ def _try(folder: RunFolder, spec: Spec, options: dict[str, Any], scratch: Path) 
     if spec.kind == "script":
         return _script(folder, spec)
     if spec.kind == "tune":
-        importlib.import_module("notebook_slurm.private.ray").keep_parameters_at_hand()
+        importlib.import_module("notebook_slurm.frameworks.ray.private").keep_parameters_at_hand()
     work = unpack(folder).work
     if spec.kind == "cell":
         exec(work["imports"], {})
@@ -39,19 +39,19 @@ def _try(folder: RunFolder, spec: Spec, options: dict[str, Any], scratch: Path) 
         return "the cell's variables load, and its imports work; it was not run"
     if spec.kind != "fit" and work.get("form") != "module":
         return "the work loads in a clean process; it was not called"
-    from notebook_slurm.workloads.lightning import rehearsal
+    from notebook_slurm.frameworks.lightning import check
 
     if spec.kind == "tune":
         from ray.tune.search.variant_generator import generate_variants
 
-        work["model"] = recipe.build_model(work["trainable"], next(generate_variants(work["space"]))[1])
-    return rehearsal.run(work, options, scratch)
+        work["model"] = trainers.build_model(work["trainable"], next(generate_variants(work["space"]))[1])
+    return check.run(work, options, scratch)
 
 
 def main(folder: RunFolder, options: dict[str, Any], report: Path) -> None:
     spec = folder.read_spec()
     os.chdir(os.path.join(spec.cwd, options.get("chdir", "")))
-    snapshot.install(folder.code, spec.origins, spec.import_paths)
+    code_copy.install(folder.code, spec.origins, spec.import_paths)
     sys.modules["__main__"] = types.ModuleType("__main__")
     sys.argv = spec.argv or [""]
     try:

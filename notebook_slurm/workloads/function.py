@@ -2,11 +2,11 @@
 
 import sys
 
-from notebook_slurm.runtime.displaying import show_figures
-from notebook_slurm.runtime.link import Link
-from notebook_slurm.shipping import ambient, results
-from notebook_slurm.shipping.payload import Payload
-from notebook_slurm.workloads.unpack import unpack
+from notebook_slurm.payload import kernel_state, results
+from notebook_slurm.payload.packing import Payload
+from notebook_slurm.runtime.worker.displaying import show_figures
+from notebook_slurm.runtime.worker.link import Link
+from notebook_slurm.runtime.worker.unpack import unpack
 
 
 def run(link: Link) -> None:
@@ -14,7 +14,7 @@ def run(link: Link) -> None:
     args = loaded.work["args"]
     if (index := link.history.spec.index) is not None:
         args = args[index]
-        ambient.branch(index + 1)
+        kernel_state.branch(index + 1)
         if torch := sys.modules.get("torch"):
             torch.manual_seed(torch.initial_seed())  # for the GPUs
     value = loaded.work["function"](*args)

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from notebook_slurm.runtime.link import Link
+from notebook_slurm.runtime.worker.link import Link
 
 
 def run(link: Link) -> None:

@@ -11,13 +11,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from notebook_slurm.errors import UsageError
-from notebook_slurm.runtime.agreement import Order
-from notebook_slurm.runtime.link import END_OF_LOOP, Interrupted, Link
+from notebook_slurm.resume import attributes, gpus, verify
+from notebook_slurm.resume.ddp import DataParallel
+from notebook_slurm.resume.randomness import Generators, is_generator
+from notebook_slurm.resume.tensors import put_gradient
+from notebook_slurm.runtime.worker.gates import Order
+from notebook_slurm.runtime.worker.link import END_OF_LOOP, Interrupted, Link
 from notebook_slurm.store.history import Checkpoint
-from notebook_slurm.workloads.state import attributes, gpus, verify
-from notebook_slurm.workloads.state.ddp import DataParallel
-from notebook_slurm.workloads.state.randomness import Generators, is_generator
-from notebook_slurm.workloads.state.tensors import put_gradient
 
 
 class _Objects:

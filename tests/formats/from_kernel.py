@@ -1,4 +1,4 @@
-"""Makes run folders of each kind of work from a real kernel, for tests/test_formats.py.
+"""Makes run folders of each kind of work from a real kernel, for tests/formats/test_format_2.py.
 
     python -m tests.formats.from_kernel tests/formats/2-kernel
 
@@ -13,7 +13,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from tests.kernel import Kernel
+from tests.support.kernel import Kernel
 
 DEFINITIONS = """
 %load_ext notebook_slurm

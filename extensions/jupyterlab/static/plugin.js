@@ -13,7 +13,7 @@ function asker(ServerConnection, settings) {
     const response = await ServerConnection.makeRequest(`${settings.baseUrl}nbslurm/${path}?${search}`, { method }, settings);
     const body = await response.json().catch(() => ({}));
     if (!response.ok) {
-      throw new Error(body.message || `The server answers ${response.status}. Is it running, with notebook_slurm.server enabled?`);
+      throw new Error(body.message || `The server answers ${response.status}. Is it running, with notebook_slurm.ui.server enabled?`);
     }
     return body;
   };

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from notebook_slurm.backends.choosing import placed
+from notebook_slurm.backends.slurm import commands
 from notebook_slurm.client.doctor import nodes
 from notebook_slurm.client.doctor.findings import Finding
-from notebook_slurm.cluster import settings, slurm
-from notebook_slurm.cluster.options import Options
-from notebook_slurm.cluster.place import placed
+from notebook_slurm.config import settings
+from notebook_slurm.config.options import Options
 from notebook_slurm.errors import NotebookSlurmError, UsageError
 
 _LAB_FILES = (
@@ -25,12 +26,12 @@ _LITTLE_SPACE = 1_000_000_000
 
 def _slurm(options: Options) -> Finding:
     if options["local"]:
-        why = "local is set" if slurm.is_present() else "there is no Slurm here; on a cluster, put sbatch on PATH"
+        why = "local is set" if commands.is_present() else "there is no Slurm here; on a cluster, put sbatch on PATH"
         return Finding("note", "Slurm", f"runs go to this machine, because {why}")
     try:
-        slurm.queue(cluster := options.get("clusters"))
+        commands.queue(cluster := options.get("clusters"))
         return Finding(
-            "ok", "Slurm", slurm.command("sbatch", "--version").strip() + "." + slurm.describe_partitions(cluster)
+            "ok", "Slurm", commands.command("sbatch", "--version").strip() + "." + commands.describe_partitions(cluster)
         )
     except NotebookSlurmError as error:
         return Finding("FAIL", "Slurm", f"{error}. Try again when `squeue` answers, or ask the cluster's admins.")

@@ -7,7 +7,7 @@ from typing import Literal
 
 from notebook_slurm.client import cleaning, controls
 from notebook_slurm.client.run import Run
-from notebook_slurm.cluster.options import Options
+from notebook_slurm.config.options import Options
 
 QUEUE_SECONDS = 600
 _LEAVING_SECONDS = 60

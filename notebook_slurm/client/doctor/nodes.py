@@ -3,13 +3,14 @@
 import time
 from collections.abc import Iterator
 
-from notebook_slurm.client import submitting
+from notebook_slurm.backends.slurm import commands
 from notebook_slurm.client.doctor import findings, probe
 from notebook_slurm.client.doctor.findings import QUEUE_SECONDS, Finding, happens, state_of
 from notebook_slurm.client.run import Run
-from notebook_slurm.cluster import settings, slurm
-from notebook_slurm.cluster.layout import plan
-from notebook_slurm.cluster.options import Options
+from notebook_slurm.client.submit import common
+from notebook_slurm.config import settings
+from notebook_slurm.config.layout import plan
+from notebook_slurm.config.options import Options
 from notebook_slurm.errors import NotebookSlurmError
 from notebook_slurm.store import locks
 
@@ -57,7 +58,7 @@ def _follow(run: Run) -> Iterator[Finding]:
     if history.submission.local:
         run.requeue()
     else:  # as Slurm warns of the time limit
-        slurm.command("scancel", "--signal=USR2", str(run.job_id), cluster=history.submission.cluster)
+        commands.command("scancel", "--signal=USR2", str(run.job_id), cluster=history.submission.cluster)
     if not happens(run, lambda: probe.SIGNALLED in run.logs(), _SIGNAL_SECONDS):
         advice = "Runs could not save at the time limit. A wrapper must exec its command or pass signals on."
         yield Finding("FAIL", "signals", f"Slurm's USR2 did not reach the work; {state_of(run)}. {advice}")
@@ -82,7 +83,7 @@ def examine(call: Options, options: Options) -> Iterator[Finding]:
     ours = {"save_signal": "USR1", "save_grace": "1s", "max_requeues": 1}
     try:
         arguments = (settings.root(options), bool(plan(options, "function").gpus))
-        run = submitting.submit(probe.run, *arguments, **findings.options_for_job(call, "doctor") | ours)
+        run = common.submit(probe.run, *arguments, **findings.options_for_job(call, "doctor") | ours)
     except NotebookSlurmError as error:
         yield Finding("FAIL", "job", str(error))
         return

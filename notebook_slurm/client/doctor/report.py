@@ -13,10 +13,11 @@ import re
 import sys
 from contextlib import suppress
 
+from notebook_slurm.backends.slurm import commands
 from notebook_slurm.client.doctor import probe
 from notebook_slurm.client.doctor.findings import Finding
-from notebook_slurm.cluster import settings, slurm, values
-from notebook_slurm.cluster.options import PARSERS, Options
+from notebook_slurm.config import settings, values
+from notebook_slurm.config.options import PARSERS, Options
 from notebook_slurm.errors import NotebookSlurmError
 
 _SLURM_SETTINGS = re.compile(
@@ -43,7 +44,7 @@ _PHRASES = (
 
 def _slurm_settings(options: Options) -> dict[str, str] | None:
     with suppress(NotebookSlurmError):
-        config = slurm.command("scontrol", "show", "config", cluster=options.get("clusters"))
+        config = commands.command("scontrol", "show", "config", cluster=options.get("clusters"))
         return {found[1]: found[0].partition("= ")[2] for found in _SLURM_SETTINGS.finditer(config)}
     return None
 
@@ -63,7 +64,7 @@ def as_json(found: list[Finding], call: Options) -> str:
         "versions": probe.versions(),
         "system": {"machine": platform.machine(), "libc": " ".join(platform.libc_ver()), "conda": is_conda},
         "inside_a_job": "SLURM_JOB_ID" in os.environ,
-        "slurm": _slurm_settings(options) if slurm.is_present() else None,
+        "slurm": _slurm_settings(options) if commands.is_present() else None,
         "options": {name: value if PARSERS[name] in _AMOUNTS else "<set>" for name, value in options.items()},
         "findings": list(map(_without_text, found)),
     }

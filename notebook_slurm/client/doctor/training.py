@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from notebook_slurm.client import fitting
 from notebook_slurm.client.doctor import findings
 from notebook_slurm.client.doctor.findings import QUEUE_SECONDS, Finding, happens, state_of
 from notebook_slurm.client.run import Run
-from notebook_slurm.cluster.layout import plan
-from notebook_slurm.cluster.options import Options
+from notebook_slurm.client.submit import fit
+from notebook_slurm.config.layout import plan
+from notebook_slurm.config.options import Options
 from notebook_slurm.errors import NotebookSlurmError, SlurmError
 
 _STEPS = 200
@@ -46,7 +46,7 @@ def _submit(call: Options, has_gpus: bool, waits_for_requeue: bool) -> Run:
     loader = DataLoader(TensorDataset(points, points.sum(dim=1, keepdim=True)), batch_size=8, shuffle=True)
     trainer = {"accelerator": "gpu" if has_gpus else "cpu", "max_steps": _STEPS, "max_epochs": -1}
     trainer |= {"logger": False, "enable_checkpointing": False}
-    return fitting.fit(model, loader, trainer=trainer, **findings.options_for_job(call, "doctor-fit"))
+    return fit.fit(model, loader, trainer=trainer, **findings.options_for_job(call, "doctor-fit"))
 
 
 def _compare(requeued: Run, left_alone: Run) -> Finding:

@@ -12,12 +12,13 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-from notebook_slurm.cluster import chains, turns, values
+from notebook_slurm.backends import followers, session_queue
+from notebook_slurm.config import values
 from notebook_slurm.runtime import network
-from notebook_slurm.runtime.link import Link
 from notebook_slurm.runtime.task import node_share
 from notebook_slurm.runtime.wire import Message
-from notebook_slurm.runtime.worker import Failure
+from notebook_slurm.runtime.worker.link import Link
+from notebook_slurm.runtime.worker.main import Failure
 from notebook_slurm.store import last_words
 from notebook_slurm.workloads.session import warm
 
@@ -121,9 +122,9 @@ class Head:
             self._busy.discard(message["rank"])
         elif message["what"] == "signalled":
             if message["number"] == signal.SIGUSR2:
-                turns.close(self._history, "its time limit is near")
+                session_queue.close(self._history, "its time limit is near")
             elif self._history.submission.local:  # where nothing else would say why
-                turns.close(self._history, "SIGTERM")
+                session_queue.close(self._history, "SIGTERM")
             self._end(message["number"])
         elif message["what"] == "started" and self._ending:
             self._end(self._ending)
@@ -134,12 +135,12 @@ class Head:
 
     def _start_next(self) -> None:
         for turn in list(self._waiting):
-            history = turns.still_waiting(*turn)
-            if history and not history.attempt and chains.awaited(history):
+            history = session_queue.still_waiting(*turn)
+            if history and not history.attempt and followers.awaited(history):
                 continue
             self._waiting.remove(turn)
             if history and history.attempt:  # it was running when this session's last attempt was lost
-                turns.hand_over(*turn)
+                session_queue.hand_over(*turn)
             elif history:
                 self._running, self._busy = turn, set(range(history.submission.nodes))
                 per_node = history.submission.tasks // len(self._busy)
@@ -149,7 +150,7 @@ class Head:
                 return
 
     def _conclude_run(self, turn: Turn) -> None:
-        if (history := turns.still_waiting(*turn)) and not (history.attempt and history.attempt.ended):
+        if (history := session_queue.still_waiting(*turn)) and not (history.attempt and history.attempt.ended):
             why = last_words.find("", last_words.of_ranks(history), has_begun=True)
             history.settle(
                 "failed", f"its processes died: {why}" if why else "its processes were killed without a word"
@@ -178,15 +179,15 @@ class Head:
         if "closed" in history.memos and self._ending is None:
             self._end(signal.SIGTERM)
         if self._ending:
-            if self._waiting and turns.why_ending(history, turns.NOTICE_SECONDS) != "cancelled":
+            if self._waiting and session_queue.why_ending(history, session_queue.NOTICE_SECONDS) != "cancelled":
                 for turn in self._waiting:
-                    turns.hand_over(*turn)
+                    session_queue.hand_over(*turn)
             self._waiting = []
             return self._running is not None
         if not self._busy:
             self._start_next()
         if not self._busy and 0 < self._idle_seconds < time.time() - self._idle_since:
-            turns.close(history, "it has been idle", unless_more_turns_than=self._taken)
+            session_queue.close(history, "it has been idle", unless_more_turns_than=self._taken)
         self._say_how_it_is()
         return True
 

@@ -14,17 +14,18 @@ from typing import NoReturn
 
 import psutil
 
+from notebook_slurm.payload.trainers import FAMILIES
 from notebook_slurm.private import python
-from notebook_slurm.runtime import gpus, orphans, supervisor
-from notebook_slurm.runtime.link import SHIELDED
+from notebook_slurm.runtime import gpus
+from notebook_slurm.runtime.supervisor import main, orphans
 from notebook_slurm.runtime.task import Task, node_share
-from notebook_slurm.shipping.recipe import FAMILIES
+from notebook_slurm.runtime.worker.link import SHIELDED
 from notebook_slurm.store.folder import RunFolder, Spec
 from notebook_slurm.store.history import History, Submission
 
 # Ray is not among them: it reads a sweep's settings as it is imported.
-_OURS = ["runtime.leader", "cluster.jobs", "workloads.function", "workloads.script", "workloads.cell"]
-_OURS += ["workloads.steps", "workloads.lightning.fit", "workloads.lightning.in_cell"]
+_OURS = ["runtime.leader.main", "backends.jobs", "workloads.function", "workloads.script", "workloads.cell"]
+_OURS += ["workloads.steps", "workloads.fit", "frameworks.lightning.in_cell"]
 _ON_FIRST_USE = ["lightning.pytorch.plugins.environments", "torch.utils.tensorboard", "rich._emoji_codes"]
 
 
@@ -41,11 +42,11 @@ def _import(libraries: list[str]) -> str | None:
     for name in _ON_FIRST_USE:
         with suppress(Exception):
             importlib.import_module(name)
-    from notebook_slurm.private.lightning import warm_up
+    from notebook_slurm.frameworks.lightning.private import warm_up
 
     for family in set(FAMILIES) & sys.modules.keys():
         warm_up(family)
-    from notebook_slurm.workloads.state.reachable import is_users_module
+    from notebook_slurm.resume.reachable import is_users_module
 
     for name in list(sys.modules):
         is_users_module(name)  # it keeps its answers
@@ -92,7 +93,7 @@ def _stand_by(session: Spec, orders: Connection) -> NoReturn:
     history = History(RunFolder(Path(path)))
     _take_environment(session, history.spec)
     _take_share(history.submissions[number], task)
-    status = supervisor.main(path, number, task)
+    status = main.main(path, number, task)
     if os.getpid() == pid:
         os._exit(status)
     python.leave(status, libraries)

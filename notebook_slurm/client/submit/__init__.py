@@ -1,0 +1,1 @@
+"""Turns each kind of work into a run folder and a job."""

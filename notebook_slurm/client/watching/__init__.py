@@ -1,0 +1,1 @@
+"""Follows runs from the login side, without changing them."""

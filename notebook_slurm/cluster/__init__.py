@@ -1,1 +1,0 @@
-"""Options, settings, and the commands that put a job on Slurm or on this machine."""

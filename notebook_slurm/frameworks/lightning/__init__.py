@@ -1,0 +1,1 @@
+"""Runs a Lightning fit so that it can be saved between any two steps and resumed."""

@@ -1,0 +1,1 @@
+"""Runs a Ray Tune sweep on a Ray cluster inside the job."""

@@ -1,0 +1,1 @@
+"""Carries the notebook's objects to the job, and results back."""

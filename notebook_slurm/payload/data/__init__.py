@@ -1,0 +1,1 @@
+"""Large tensors and arrays, which travel as files beside the runs."""

@@ -1,0 +1,1 @@
+"""Unpickles safely, whichever Python wrote the file and whoever it came from."""

@@ -1,0 +1,1 @@
+"""The first process of each task, which owns the signals and outlives the work."""

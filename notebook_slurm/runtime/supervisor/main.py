@@ -1,0 +1,140 @@
+"""One per task. It owns the signals, forks the worker, and outlives it to tell how it ended."""
+
+import os
+import select
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from notebook_slurm.runtime.leader import metering
+from notebook_slurm.runtime.leader.journal import Journal
+from notebook_slurm.runtime.supervisor import opening, orphans
+from notebook_slurm.runtime.supervisor.postmortem import Postmortem
+from notebook_slurm.runtime.supervisor.stacks import Stacks
+from notebook_slurm.runtime.task import Task, run_folder, scratch_folder
+from notebook_slurm.runtime.wire import Wire
+from notebook_slurm.runtime.worker import main as worker
+from notebook_slurm.store.history import History
+
+_TICK_SECONDS = 0.2
+_RELAYED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+
+
+def main(run_path: str, submission: int, in_session: Task | None = None) -> int:
+    """Returns the exit status, in the supervisor and in the worker that it forks."""
+    history = History(run_folder(run_path))
+    task = in_session or Task.of_this_process(history.submissions[submission].local)
+    log = history.folder.log(task.rank)
+    # Straight to the file: after SIGTERM srun is gone, and with it whatever passes through it.
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+    opening.await_turn(history, submission)
+    journal, ports = Journal(history), None
+    if task.rank == 0:
+        ports = opening.open_attempt(journal, task, submission)
+    if not (ports if task.rank == 0 else opening.await_attempt(history, task, submission)):
+        return 0
+
+    attempt = history.attempts[-1]
+    orphans.adopt()
+    # The worker is forked first, since someone waits for it. Its leader's port is listening already.
+    wire, workers_wire = (Wire.join(attempt, role, task.rank) for role in ("supervisor", "worker"))
+    postmortem, stacks = Postmortem(history.folder), Stacks(history.folder)
+    if (worker_pid := os.fork()) == 0:
+        for inherited in (wire.socket, *(ports or ())):
+            inherited.close()
+        stacks.arm()
+        return worker.main(history, task, workers_wire, postmortem)
+    workers_wire.socket.close()
+    leader_pid = os.fork() if ports else None
+    if ports and leader_pid == 0:
+        wire.socket.close()
+        _lead(journal, ports, task)
+    for port in ports or ():
+        port.close()
+    metering.measure_task(wire, history, task)
+    try:
+        return Supervisor(wire, worker_pid, leader_pid, postmortem, stacks, log).run()
+    finally:
+        shutil.rmtree(scratch_folder(attempt, task), ignore_errors=True)
+
+
+def _lead(journal: Journal, ports: opening.Ports, task: Task) -> None:
+    try:
+        from notebook_slurm.runtime.leader.main import Leader
+
+        Leader(journal, ports.leader, task.deadline).run()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+class Supervisor:
+    def __init__(
+        self, wire: Wire, worker_pid: int, leader_pid: int | None, postmortem: Postmortem, stacks: Stacks, log: Path
+    ):
+        self._wire = wire
+        self._worker_pid: int | None = worker_pid
+        self._leader_pid = leader_pid
+        self._postmortem = postmortem
+        self._stacks = stacks
+        self._log = log
+        self._log_size = 0
+
+    def run(self) -> int:
+        signals, wakeup = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(wakeup)
+        for number in (*_RELAYED, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _RELAYED)
+        try:
+            while self._wire.open:
+                self._reap()
+                self._publish_log()
+                ready, _, _ = select.select([signals, self._wire.socket.fileno()], [], [], _TICK_SECONDS)
+                for number in map(signal.Signals, os.read(signals, 64) if signals in ready else b""):
+                    if number in _RELAYED:
+                        self._wire.send("signalled", name=number.name.removeprefix("SIG"))
+                for message in self._wire.receive() if self._wire.socket.fileno() in ready else []:
+                    if message["type"] == "exit":
+                        return int(message["status"])
+                    if message["type"] == "stacks":
+                        threading.Thread(target=self._send_stacks, args=[message["id"]], daemon=True).start()
+                    else:
+                        self._kill_work()
+            print("[nbslurm] lost the connection to rank 0", file=sys.stderr)
+            return 1
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, _RELAYED)
+            self._kill_work()
+
+    def _send_stacks(self, request: str) -> None:
+        pid = self._worker_pid
+        self._wire.send("stacks", id=request, text=self._stacks.take(pid) if pid else "")
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._worker_pid:
+                    self._worker_pid = None
+                    self._kill_work()
+                    self._publish_log()
+                    code = os.waitstatus_to_exitcode(child[1])
+                    self._wire.send("exited", code=code, **self._postmortem.explain(code))
+
+    def _kill_work(self) -> None:
+        orphans.kill_all(but=self._leader_pid)
+
+    def _publish_log(self) -> None:
+        """NFS sends written data to its server when the file is closed, by anyone on this host."""
+        if (size := os.lseek(1, 0, os.SEEK_CUR)) != self._log_size:
+            self._log_size = size
+            with suppress(OSError):
+                os.close(os.open(self._log, os.O_WRONLY))

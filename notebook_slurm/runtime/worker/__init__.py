@@ -1,0 +1,1 @@
+"""The process of each task that runs the user's work."""

@@ -1,0 +1,95 @@
+"""Sends `display()` and matplotlib's figures to the run's folder.
+
+It starts no IPython shell: that is slow, and makes libraries behave as if they were in a notebook.
+"""
+
+import base64
+import builtins
+import functools
+import importlib
+import io
+import os
+import sys
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from notebook_slurm.payload.import_hooks import after_import
+from notebook_slurm.store import displays
+from notebook_slurm.store.folder import RunFolder
+
+_folder: RunFolder | None = None
+
+
+def _png(figure: Any) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", bbox_inches="tight")
+    return image.getvalue()
+
+
+@functools.cache
+def _formatter() -> Callable[..., tuple[dict[str, Any], dict[str, Any]]]:
+    from IPython.core.formatters import DisplayFormatter
+
+    formatter: Any = DisplayFormatter()
+    formatter.formatters["image/png"].for_type_by_name("matplotlib.figure", "Figure", _png)
+    return formatter.format  # type: ignore[no-any-return]
+
+
+def _publish(data: dict[str, Any], metadata: dict[str, Any], display_id: str | None = None) -> None:
+    data.pop("application/vnd.jupyter.widget-view+json", None)  # its model lives in no kernel
+    if _folder is None or (data.keys() == {"text/plain"} and not display_id):
+        print(data.get("text/plain", ""))
+        return
+    encoded = {
+        kind: base64.b64encode(each).decode() if isinstance(each, bytes) else each for kind, each in data.items()
+    }
+    with suppress(OSError):  # a full disk must not end the work
+        displays.add(_folder, {"data": encoded, "metadata": metadata}, display_id)
+
+
+def display(*objects: Any, raw: bool = False, display_id: str | bool | None = None, **_: Any) -> Any:
+    named = os.urandom(8).hex() if display_id is True else display_id or None
+    for each in objects:
+        data, metadata = (dict(each), {}) if raw else _formatter()(each)
+        if data:  # an object may display itself, through further calls
+            _publish(data, metadata, named)
+    return importlib.import_module("IPython.display").DisplayHandle(named) if named else None
+
+
+def _show_figure(figure: Any, *_: object, **__: object) -> None:
+    _publish({"image/png": _png(figure), "text/plain": repr(figure)}, {})
+
+
+def show_figures(*_: object, **__: object) -> None:
+    """As a notebook does on `plt.show()` and at the end of a cell."""
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    for figure in map(pyplot.figure, pyplot.get_fignums()) if pyplot else ():
+        if figure.axes:
+            _show_figure(figure)
+    if pyplot:
+        pyplot.close("all")
+
+
+def _take_over_ipython(module: types.ModuleType) -> None:
+    vars(module).update(display=display, clear_output=lambda wait=False: None)
+
+
+def _take_over_pyplot(pyplot: Any) -> None:
+    pyplot.show, pyplot.Figure.show = show_figures, _show_figure
+
+
+def _take_over_tqdm(notebook: Any) -> None:
+    notebook.tqdm = notebook.tqdm_notebook = sys.modules["tqdm.std"].tqdm
+    notebook.trange = notebook.tnrange = sys.modules["tqdm.std"].trange
+
+
+def capture(folder: RunFolder) -> None:
+    global _folder
+    _folder = folder
+    vars(builtins)["display"] = display
+    for name in ("IPython.core.display_functions", "IPython.display"):
+        after_import(name, _take_over_ipython)
+    after_import("matplotlib.pyplot", _take_over_pyplot)
+    after_import("tqdm.notebook", _take_over_tqdm)

@@ -1,1 +1,0 @@
-"""Notebook objects to a payload, and results back."""

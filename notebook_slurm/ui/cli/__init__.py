@@ -1,0 +1,1 @@
+"""The `nbslurm` command."""

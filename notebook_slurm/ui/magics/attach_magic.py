@@ -1,0 +1,21 @@
+"""`%slurm_attach`."""
+
+from notebook_slurm.client import finding
+from notebook_slurm.client.run import Run
+from notebook_slurm.errors import UsageError
+from notebook_slurm.ui import widgets
+from notebook_slurm.ui.magics.parse_line import Line
+
+
+def run(line: Line) -> Run | None:
+    if line.answered_help():
+        return None
+    words, options, wait = line.parse()
+    if options or len(words) > 1:
+        raise UsageError("Name one run and no options: %slurm_attach ID [--wait]")
+    if not words:
+        if not (runs := finding.runs()):
+            raise UsageError("You have no runs yet; %slurm_fit model starts one.")
+        return widgets.present(runs[-1], wait)
+    key = line.namespace[words[0]] if isinstance(line.namespace.get(words[0]), Run) else line.expand("", words[0])
+    return widgets.present(finding.attach(key if isinstance(key, Run) else str(key)), wait)

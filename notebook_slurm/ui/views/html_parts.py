@@ -1,0 +1,147 @@
+"""HTML that the panel, the list of runs and the sidebar share. Whatever a user or a job wrote is escaped here."""
+
+import functools
+import time
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib import resources
+
+from notebook_slurm.store.history import Attempt, Checkpoint, History
+from notebook_slurm.store.usage import Usage
+from notebook_slurm.ui.views import logs
+from notebook_slurm.ui.views.summary import Summary, span
+
+_TRACEBACK_LINES = 60
+_NOTES = 100
+
+
+@functools.cache
+def style() -> str:
+    return resources.files(__package__).joinpath("style.css").read_text()
+
+
+def text(words: str, kind: str = "") -> str:
+    return f'<div class="nbslurm-{kind or "text"}">{escape(words)}</div>' if words else ""
+
+
+def preformatted(lines: Iterable[str]) -> str:
+    return f"<pre>{inner}</pre>" if (inner := logs.to_html(lines)) else ""
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def row(cells: Sequence[str], tag: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    return f"<table>{row(titles, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table>"
+
+
+def _bar(fraction: float | None, state: str = "") -> str:
+    filled = f'<div style="width:{min(fraction or 0, 1):.1%}"></div>'
+    return f'<div class="nbslurm-bar" data-state="{escape(state)}">{filled}</div>'
+
+
+def _title(summary: Summary) -> str:
+    state = escape(summary.state)
+    badge = f'<span class="nbslurm-state" data-state="{state}">{state}</span>'
+    return f'<span class="nbslurm-name">{escape(summary.id)}</span>{badge}'
+
+
+def _remarks(summary: Summary) -> str:
+    stale = summary.stale and f"This state may be stale: {summary.stale}"
+    return text(summary.reason, "error" if summary.state == "failed" else "quiet") + text(stale or "", "error")
+
+
+def header(summary: Summary) -> str:
+    progress = (
+        f'<div class="nbslurm-row">{_bar(summary.fraction, summary.state)}<span>{escape(summary.progress)}</span></div>'
+    )
+    if summary.fraction is None:
+        progress = text(summary.progress)
+    return (
+        f'<div class="nbslurm-row">{_title(summary)}<span class="nbslurm-quiet">{escape(summary.where)}</span></div>'
+        + progress * bool(summary.progress)
+        + _remarks(summary)
+    )
+
+
+def list_row(summary: Summary) -> str:
+    age = time.time() - summary.created
+    about = f"{summary.where} · {span(age // 60 * 60) + ' ago' if age >= 60 else 'just now'}"
+    detail = " · ".join(filter(None, (summary.progress, summary.reason)))
+    quiet = summary.quiet_seconds and f"nothing logged or printed for {span(summary.quiet_seconds // 60 * 60)}"
+    return (
+        f'<div class="nbslurm-entry"><div class="nbslurm-row">{_title(summary)}</div>'
+        f"{_bar(summary.fraction, summary.state)}"
+        f"<div>{text(detail, 'error' if summary.state == 'failed' else '')}"
+        f"{text(quiet or '', 'error')}{text(about, 'quiet')}</div></div>"
+    )
+
+
+def failure(summary: Summary) -> str:
+    return preformatted(summary.traceback.splitlines()[-_TRACEBACK_LINES:])
+
+
+def size(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 10) // 10, 4)
+    return f"{count / 1024**power:.{3 if count < 1000 * 1024**power else 4}g} {' KMGT'[power]}B"
+
+
+def describe(checkpoint: Checkpoint) -> str:
+    about = f"{checkpoint.cause} · attempt {checkpoint.attempt} · {size(sum(checkpoint.files.values()))}"
+    return f"step {checkpoint.step:,} · {about}"
+
+
+def usage(used: Usage | None, is_running: bool) -> str:
+    def meter(name: str, amount: float, limit: float, words: str) -> str:
+        return f"<span><b>{name}</b> {_bar(amount / limit) if limit else ''} {words}</span>"
+
+    def hours(seconds: float, unit: str) -> str:
+        return f"{seconds / 3600:,.{0 if seconds > 360_000 else 2 if seconds >= 36 else 4}f} {unit}-hours"
+
+    if used is None:
+        return ""
+    parts, of_memory = [], f" of {size(used.memory)}" * bool(used.memory)
+    if is_running:
+        parts.append(meter("CPU", used.cpus_busy, used.cpus, f"{used.cpus_busy:.1f} of {used.cpus:g}"))
+        parts.append(meter("Memory", used.memory_used, used.memory, size(used.memory_used) + of_memory))
+    elif used.memory_peak:
+        busy = used.busy_cpu_seconds / (used.cpu_seconds or 1)
+        parts.append(meter("CPU", busy, 1, f"{min(busy, 1):.0%} used"))
+        parts.append(meter("Memory", used.memory_peak, used.memory, f"peak {size(used.memory_peak)}{of_memory}"))
+    if is_running and used.gpus and used.gpus_busy is not None:
+        filled = f"{size(used.gpu_memory_used)} of {size(used.gpu_memory)}"
+        words = f"{used.gpus_busy / used.gpus:.0%} of {used.gpus:g}, {filled}"
+        parts.append(meter("GPU", used.gpus_busy, used.gpus, words))
+    elif is_running and used.gpus:
+        parts.append(meter("GPU", 0, 0, f"{used.gpus:g}, use unknown"))
+    spent = [hours(used.gpu_seconds, "GPU")] * bool(used.gpu_seconds) + [hours(used.cpu_seconds, "CPU")]
+    return f'<div class="nbslurm-usage">{"".join(parts)}{meter("Spent", 0, 0, ", ".join(spent))}</div>'
+
+
+def moment(when: float) -> str:
+    return time.strftime("%b %-d, %H:%M:%S", time.localtime(when))
+
+
+def _attempt(attempt: Attempt, is_running: bool) -> list[str]:
+    lasted, how = "", "running" if is_running else attempt.interrupted or "lost"
+    if ended := attempt.ended:
+        lasted = span(ended["time"] - attempt.time)
+        outcome = str(ended["outcome"])
+        how = {"requeuing": "requeued", "terminated": "ended by Slurm"}.get(outcome, outcome)
+        how = f"{how}: {ended['reason'][:80]}".removesuffix(": ")
+    return [
+        str(attempt.number),
+        attempt.job_id,
+        attempt.nodes,
+        moment(attempt.time),
+        lasted,
+        f"{attempt.resumes_step:,}",
+        how,
+    ]
+
+
+def attempts(history: History, is_running: bool) -> str:
+    rows = [_attempt(each, is_running and each is history.attempt) for each in history.attempts[-_NOTES:]]
+    notes = [f"{moment(when)}  {words}" for when, words in sorted(history.notes, key=lambda note: note[0])[-_NOTES:]]
+    titles = ["attempt", "job", "nodes", "started", "lasted", "from step", "end"]
+    return table(titles, rows) * bool(rows) + preformatted(notes) or text("It has not started yet.", "quiet")

@@ -1,0 +1,87 @@
+"""What a panel points out, each with the button that deals with it."""
+
+from collections.abc import Callable
+
+import ipywidgets as widgets
+
+from notebook_slurm.client import finding
+from notebook_slurm.client.button_actions import CONTROLS, errands_of, refusals
+from notebook_slurm.client.run import Run
+from notebook_slurm.store import states
+from notebook_slurm.ui.views import html_parts
+from notebook_slurm.ui.views.summary import Summary, span
+from notebook_slurm.ui.widgets.buttons import button
+from notebook_slurm.ui.widgets.parts import Background, row, show_if
+
+
+def _older_twins(run: Run) -> list[Run]:
+    """Live runs that an earlier execution of the same cell submitted."""
+    cell, began = run.tracker.history.spec.cell or ("", 0)
+    live = ((other, other.tracker.history.spec) for other in finding.runs() if other.tracker.is_live)
+    return [
+        other
+        for other, its in live
+        if its.cell and its.cell[0] == cell and its.cell[1] < began and its.kind != "session"
+    ]
+
+
+class _Notice:
+    def __init__(self, label: str, icon: str, tip: str, on_click: Callable[[], object]) -> None:
+        self._words = widgets.HTML().add_class("nbslurm-wide")
+        self.button = button(label, icon, tip, on_click)
+        self.widget = row(self._words, self.button).add_class("nbslurm-notice")
+        show_if(self.widget, False)
+
+    def draw(self, words: str) -> None:
+        self._words.value = html_parts.text(words)
+        show_if(self.widget, words)
+
+
+class Notices:
+    def __init__(self, run: Run, show_stacks: Callable[[], None]) -> None:
+        self._run = run
+        self._errands = errands = errands_of(run)
+        self._twins = Background[list[Run]]([])
+        if run.tracker.history.spec.cell and run.tracker.is_live:
+            self._twins.start(lambda: _older_twins(run), on_error=lambda _: [])
+        self._twin = _Notice("Cancel the older run", "times", "This one goes on", self._cancel_twins)
+        self._memory = _Notice(*CONTROLS["more_memory"], lambda: errands.control("more_memory"))
+        self._quiet = _Notice(*CONTROLS["stacks"], show_stacks)
+        self._results = _Notice("Get results", "download", "Assign them in this notebook", self._get_results)
+        self.widget = widgets.VBox([each.widget for each in (self._twin, self._memory, self._quiet, self._results)])
+
+    def _get_results(self) -> None:
+        def get() -> str:
+            self._run.result()
+            return f"Assigned {', '.join(self._run.tracker.history.memos['out'])}"
+
+        self._errands.perform("Get results", get)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._twins.is_busy
+
+    def _live_twins(self) -> list[Run]:
+        return [run for run in self._twins.value if run.tracker.is_live]
+
+    def _cancel_twins(self) -> None:
+        twins = self._live_twins()
+
+        def cancel() -> str:
+            for run in twins:
+                run.cancel()
+            return f"Cancelled {', '.join(run.id for run in twins)}"
+
+        self._errands.perform("Cancel", cancel)
+
+    def draw(self, summary: Summary) -> None:
+        twins = [f"{run.id} ({run.tracker.status.state})" for run in self._live_twins()]
+        self._twin.draw(
+            f"This cell already has a live run: {', '.join(twins[:3])}{', …' * (len(twins) > 3)}." * bool(twins)
+        )
+        self._twin.button.description = "Cancel the older run" + "s" * (len(twins) > 1)
+        self._memory.draw("It needs more memory than it was given." * (not refusals(summary)["more_memory"]))
+        out = summary.state in states.SUCCEEDED and self._run.tracker.history.memos.get("out")
+        self._results.draw(f"It has kept {', '.join(out)}." if out and not self._run.outputs.were_assigned else "")
+        quiet = summary.quiet_seconds
+        self._quiet.draw(f"It has logged and printed nothing for {span(quiet // 60 * 60)}." if quiet else "")

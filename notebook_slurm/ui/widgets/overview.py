@@ -1,0 +1,129 @@
+"""`%slurm_panel`: all runs, to filter, choose, control and compare."""
+
+import ipywidgets as widgets
+
+from notebook_slurm.client.button_actions import errands_of
+from notebook_slurm.client.listing import STATES, Listing
+from notebook_slurm.client.run import Run
+from notebook_slurm.client.watching.change_detector import sentry
+from notebook_slurm.client.watching.watcher import watcher
+from notebook_slurm.config import settings
+from notebook_slurm.store import index, states
+from notebook_slurm.throttle import Throttle
+from notebook_slurm.ui.views import curves, html_parts
+from notebook_slurm.ui.widgets.buttons import Buttons, button
+from notebook_slurm.ui.widgets.parts import frame, replace_children, row, show_if
+from notebook_slurm.ui.widgets.plots import Plots
+
+_PAGE = 10
+
+
+class Overview:
+    def __init__(self) -> None:
+        self._listing = Listing()
+        self._pace = Throttle(seconds=1, share=0.01)
+        self._page = 0
+        self._matching: list[Run] = []
+        self._chosen: list[Run] = []  # always among those that match, so that a control never hits a hidden run
+        self._versions: object = None
+        self._kept: dict[Run, widgets.HBox] = {}
+        self._words = widgets.Text(placeholder="Filter by name, job, state or folder").add_class("nbslurm-wide")
+        self._kind = widgets.Dropdown(options=list(STATES), tooltip="Which runs to list")
+        for control in (self._words, self._kind):
+            control.observe(lambda _: self._turn(-self._page), "value")
+        self._all = button("Choose all", "check-square-o", "All that match the filter, or none", self._choose_all)
+        refresh = button("Refresh", "refresh", "Look for runs that were started elsewhere", self.refresh)
+        self._newer = button("Newer", "chevron-left", "", lambda: self._turn(-1))
+        self._older = button("Older", "chevron-right", "", lambda: self._turn(1))
+        self._rows, self._count, self._outcomes = widgets.VBox(), widgets.HTML(), widgets.HTML()
+        self._buttons, self._plots = Buttons(self._wake), Plots(self._charts, self._wake)
+        self.widget = frame(
+            row(self._words, self._kind, self._all, refresh),
+            self._rows,
+            row(self._count.add_class("nbslurm-wide"), self._newer, self._older),
+            self._buttons.widget,
+            self._outcomes.add_class("nbslurm-scroll"),
+            self._plots.widget,
+        )
+        self._draw()
+        watcher.observers.append(self._update)
+
+    def _wake(self, *_: object) -> None:
+        self._pace.hurry()
+        watcher.wake()
+
+    def refresh(self, words: str | None = None) -> None:
+        if words is not None:
+            self._words.value = words
+        self._listing.pace.hurry()
+        self._wake()
+
+    def _turn(self, pages: int) -> None:
+        self._page += pages
+        self._wake()
+
+    def _choose(self, runs: list[Run]) -> None:
+        self._chosen = runs
+        self._plots.hurry()
+        self._wake()
+
+    def _choose_all(self) -> None:
+        self._choose([] if self._chosen else list(self._matching))
+
+    def _charts(self) -> list[curves.Chart]:
+        return curves.overlaid({run.id: run.charts() for run in self._chosen[: len(curves.COLOURS)]})
+
+    def _row(self, run: Run) -> widgets.HBox:
+        def toggled(_: object) -> None:
+            if box.value != (run in self._chosen):
+                self._choose([each for each in self._chosen if each is not run] + [run] * box.value)
+
+        box = widgets.Checkbox(run in self._chosen, indent=False)
+        box.observe(toggled, "value")
+        return widgets.HBox([box, widgets.HTML()]).add_class("nbslurm-listed")
+
+    def _update(self) -> bool:
+        chosen = self._chosen
+        compared = chosen[: len(curves.COLOURS)]
+        # States too, because the last call may come as the last live run ends.
+        versions = [(errands_of(run).version, run.tracker.status.state) for run in [*chosen, *self._kept]]
+        if not self._pace.wait or versions != self._versions:
+            self._versions = versions
+            with self._pace.turn():
+                self._draw()
+        is_live = any(run.tracker.is_live for run in compared)
+        is_drawing = self._plots.draw([(run, run.charts_version()) for run in compared], is_live)
+        return is_drawing or self._buttons.shows_confirmation or self._chosen != chosen
+
+    def _draw(self) -> None:
+        self._matching = matching = self._listing.matching(self._words.value, self._kind.value)
+        if hidden := set(self._chosen).difference(matching):
+            self._chosen = [run for run in self._chosen if run not in hidden]
+        self._page = max(min(self._page, (len(matching) - 1) // _PAGE), 0)
+        first, chosen = self._page * _PAGE, self._chosen
+        shown = matching[first : first + _PAGE]
+        summaries = {run: run.summary() for run in {*shown, *chosen}}
+        replace_children(self._rows, self._kept, shown, self._row)
+        for run, listed in self._kept.items():
+            box, words = listed.children
+            box.value, words.value = run in self._chosen, html_parts.list_row(summaries[run])
+        resumable = [
+            run.tracker.folder.requests for run in shown if summaries[run].state in states.FINAL - {"completed"}
+        ]
+        sentry.post(self.refresh, [*index.roots(settings.default_root()), *resumable])
+        self._buttons.draw({run: summaries[run] for run in chosen})
+        self._outcomes.value = "".join(
+            html_parts.text(f"{run.id}: {errands.message}", "error" if errands.has_failed else "")
+            for run in chosen
+            if (errands := errands_of(run)).message
+        )
+        self._all.description = "Choose none" if chosen else "Choose all"
+        self._newer.disabled, self._older.disabled = first == 0, first + _PAGE >= len(matching)
+        for pager in (self._newer, self._older):
+            show_if(pager, len(matching) > _PAGE)
+        count = f"{first + 1} to {first + len(shown)} of {len(matching):,}" if shown else "No run matches"
+        advice = f"{len(chosen):,} chosen" if chosen else "choose runs to control them and to compare their curves"
+        advice += f", and the first {len(curves.COLOURS)} drawn" * (len(chosen) > len(curves.COLOURS))
+        self._count.value = html_parts.text(
+            f"{count} · {advice}" if self._listing.runs() else "You have no runs yet.", "quiet"
+        )

@@ -1,0 +1,77 @@
+"""Puts a panel into a cell's output, with a line beside it that outlives the kernel."""
+
+import functools
+import os
+import time
+from typing import Any
+
+from IPython import get_ipython
+from IPython.display import display
+
+from notebook_slurm.client import finding
+from notebook_slurm.client.run import Run
+from notebook_slurm.client.submit import current_cell
+from notebook_slurm.ui.views import html_parts, static_summary
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+_shown_in: dict[Run, int] = {}
+_overviews: dict[str, Any] = {}  # by cell, so that running it again makes no more
+
+
+def _has_widgets() -> bool:
+    return hasattr(get_ipython(), "kernel")
+
+
+def _display_widget(widget: Any) -> None:
+    """Without the repr of every widget inside it, which is what an export would show."""
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    display({_WIDGET: view, "text/plain": "(The live panel needs the kernel.)"}, raw=True)
+
+
+def _still(run: Run, with_metrics: bool) -> dict[str, str]:
+    lines = static_summary.lines(run.summary(), run.latest() if with_metrics else {}, html_parts.moment(time.time()))
+    return {"text/plain": "\n".join(lines), "text/html": static_summary.to_html(lines)}
+
+
+@functools.cache
+def _panel_of(run: Run) -> tuple[Any, str]:
+    from notebook_slurm.ui.widgets.run_panel import Panel
+
+    display_id, publisher = f"nbslurm-{os.urandom(8).hex()}", get_ipython().display_pub
+
+    def update_still() -> None:
+        # Only when the state changes: each update marks the notebook as unsaved.
+        publisher.publish(_still(run, with_metrics=True), transient={"display_id": display_id}, update=True)
+
+    return Panel(run, update_still), display_id
+
+
+def show(run: Run) -> None:
+    """Once in a cell, though the magic shows it and the cell's value may be the run too."""
+    if not _has_widgets():
+        print(repr(run))
+    elif _shown_in.get(run) != (count := get_ipython().execution_count):
+        _shown_in[run] = count
+        panel, display_id = _panel_of(run)
+        _display_widget(panel.widget)
+        display(_still(run, with_metrics=run.state != "pending"), raw=True, display_id=display_id)
+        panel.wake()
+
+
+def present(run: Run, wait: bool) -> Run:
+    show(run)
+    if wait:
+        run.result()
+    return run
+
+
+def show_all(words: str) -> None:
+    from notebook_slurm.ui.widgets.overview import Overview
+
+    if not _has_widgets():
+        print(*map(repr, finding.runs()), sep="\n")
+        return
+    cell = current_cell.current[0] if current_cell.current else ""
+    overview = _overviews.get(cell) or _overviews.setdefault(cell, Overview())
+    _display_widget(overview.widget)
+    overview.refresh(words)

@@ -1,1 +1,0 @@
-"""`ns.fit`: a Lightning fit that can be saved between any two steps and resumed exactly."""

@@ -1,1 +1,0 @@
-"""State that a checkpoint does not hold. Each part captures and restores one kind."""

@@ -1,1 +1,0 @@
-"""`ns.tune`: Ray Tune on a private Ray cluster. docs/tuning.md shows the processes."""
