@@ -1,0 +1,429 @@
+"""The leader's decisions: stimuli go in, and instructions come out.
+
+An attempt runs until the work returns or fails, or until something gives the leader an *intent* to end it: a request,
+the time limit or SIGTERM. With an intent, the leader orders a last save. When that is done it tells the workers to
+exit, and once they have, `ending()` says how the attempt ended.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from notebook_slurm.lifecycle import messages
+from notebook_slurm.lifecycle.controls import CANNOT_SAVE, LEADERS_ACTIONS, NOTHING_TO_KEEP
+from notebook_slurm.lifecycle.ending import Ending
+from notebook_slurm.lifecycle.events import Answer, Interruption, Options, Request, ResultSaved, SavingEnabled
+from notebook_slurm.lifecycle.leader import interface
+from notebook_slurm.lifecycle.leader.agreement import Agreement
+from notebook_slurm.lifecycle.leader.clock import Clock
+from notebook_slurm.lifecycle.leader.interface import Context, FindCause, Instruction, Setup, Stimulus
+from notebook_slurm.lifecycle.leader.ranks import Ranks
+from notebook_slurm.lifecycle.leader.saving import Save, Saver, SignalSaver, StepSaver
+from notebook_slurm.lifecycle.leader.signals import Delivery, Signals
+from notebook_slurm.lifecycle.leader.stacks import StackRequests
+from notebook_slurm.lifecycle.messages import AfterSave, Role, Signal
+from notebook_slurm.lifecycle.states import Action, Cause, Outcome
+
+JOIN_SECONDS = 360  # for every task to start, which may have to wait for the storage
+LAST_JOIN_SECONDS = 2  # after SIGTERM, which ends the tasks that have not started
+FAILURE_SECONDS = 0.5  # after a failure, for the rank that caused it to be heard
+KILL_SECONDS = 10  # for a node to confirm a kill
+CANCEL_SECONDS = 10  # for a cancelled run to save
+SIGTERM_SECONDS = 2  # after a cancel, for the SIGTERM that should follow
+RETRY_SECONDS = 5  # between tries of a save for the time limit
+LONGEST_RETRYING_SECONDS = 330
+
+_PRECEDENCE = (Outcome.REQUEUING, Outcome.TERMINATED, Outcome.PAUSED, Outcome.STOPPED)  # of intents; later wins
+_INTENT_OF = {
+    Action.REQUEUE: (Outcome.REQUEUING, Cause.REQUEUE_ASKED),
+    Action.PAUSE: (Outcome.PAUSED, Cause.PAUSE_ASKED),
+    Action.STOP: (Outcome.STOPPED, Cause.STOP_ASKED),
+}
+
+
+@dataclass
+class Intent:
+    """The attempt is to end, once the work is saved."""
+
+    outcome: Outcome
+    cause: Cause
+    options: Options | None = None
+    is_users: bool = False
+
+
+class Leader:
+    def __init__(self, setup: Setup, now: float) -> None:
+        self._context = context = Context(setup, now)
+        self._setup = setup
+        self._began = now
+        self._ranks = Ranks(context)
+        self._agreement = Agreement(context)
+        self._signals = Signals(context, self._agreement)
+        self._stacks = StackRequests(context)
+        self._clock = Clock(context)
+        self._step_saver = StepSaver(context, self._agreement)
+        self._saver: Saver = self._step_saver
+        if setup.save_signal:
+            self._saver = SignalSaver(context, self._signals, setup.save_signal)
+
+        self._can_save = setup.can_save
+        self._has_saved = False
+        self._result: str | None = None
+        self._shared: list[messages.Share] = []
+        self._new_requests: list[Request] = []
+        self._checkpoint_requests: list[str] = []
+        self._ending_requests: list[str] = []
+
+        self._intent: Intent | None = None
+        self._last_save: Save | None = None  # the one that ends the attempt
+        self._unreported_save: Save | None = None  # its line for the history waits for the cause to be found
+        self._first_failed_save = self._next_try = -math.inf
+        self._open_questions = 0
+        self._warning: Cause | None = None  # why the scheduler has warned the job
+        self._terminated_at: float | None = None
+        self._cancelled_at: float | None = None
+        self._sigterm_is_from_scheduler = False
+        self._sigterm_delivery: Delivery | None = None
+        self._kill_at = math.inf
+        self._killed_at: float | None = None
+
+    def handle(self, stimulus: Stimulus, now: float) -> list[Instruction]:
+        """Take in what has happened, and return what to do about it."""
+        self._context.now = now
+        match stimulus:
+            case interface.Heard(message=messages.Cancel()) | interface.EndedByUser():
+                self._cancel()
+            case interface.Heard() if stimulus.role is not Role.USER:
+                self._hear(stimulus)
+            case interface.Requested(request) if request.attempt == self._setup.attempt:
+                self._new_requests.append(request)
+            case interface.Superseded():
+                self._kill_in(0)
+            case interface.CauseFound():
+                self._learn_cause(stimulus)
+            case interface.DeadlineFound(seconds_left):
+                self._clock.hear(seconds_left)
+            case interface.Tick():
+                self._advance()
+        instructions, self._context.instructions = self._context.instructions, []
+        return instructions
+
+    def _advance(self) -> None:
+        now = self._context.now
+        self._clock.advance()
+        if self._cancelled_at is not None and self._terminated_at is None:
+            # The scheduler may be down. Waiting a moment keeps the work's own handler from getting SIGTERM twice.
+            if not self._setup.sigterm_follows_cancel or now - self._cancelled_at > SIGTERM_SECONDS:
+                self._terminate(Cause.CANCELLED)
+        if self._ranks.have_all_joined:
+            while self._new_requests:
+                self._act_on(self._new_requests.pop(0))
+            self._signals.report()
+            self._stacks.report()
+            self._keep_saving()
+        elif now - self._began > (JOIN_SECONDS if self._terminated_at is None else LAST_JOIN_SECONDS):
+            self._kill_in(0)
+        self._kill_if_due()
+
+    # What the ranks say
+
+    def _hear(self, heard: interface.Heard) -> None:
+        context, rank = self._context, heard.rank
+        self._ranks.hear(heard)
+        match message := heard.message:
+            case messages.Signalled(signal):
+                self._signalled(signal, rank)
+            case messages.GatesClosed(passes):
+                self._agreement.hear(rank, passes)
+            case messages.PartSaved():
+                self._step_saver.hear(rank, message)
+            case messages.Delivered() | messages.Handled():
+                self._signals.hear(rank, message)
+            case messages.Left() if heard.role is Role.WORKER:
+                self._agreement.hear(rank, {})
+                self._signals.hear(rank, message)
+            case messages.LoopBegan() if rank == 0:
+                self._clock.restart_interval()
+                if not self._can_save:
+                    self._can_save = True
+                    context.record(SavingEnabled())
+            case messages.Stacks():
+                self._stacks.hear(rank, message)
+            case messages.Report(event):
+                if isinstance(event, ResultSaved):
+                    self._result = event.name
+                context.record(event)
+            case messages.Share():
+                self._shared.append(message)
+                context.tell_workers(message)
+            case messages.Hello() if heard.role is Role.WORKER:
+                for shared in self._shared:
+                    context.tell_workers(shared, [rank])
+            case messages.Relay(ranks):
+                context.tell_workers(message, ranks)
+
+    # Reasons to end
+
+    def _signalled(self, signal: Signal, rank: int) -> None:
+        if signal is Signal.USR1:
+            self._signals.pass_on_from_outside(signal, rank)
+        elif signal is Signal.USR2:
+            if self._warning is None:
+                self._warning = Cause.TIME_LIMIT
+                self._ask_for_cause(after_sigterm=False)  # a site may announce preemption with the same signal
+            if self._setup.traits.hosts_runs:
+                self._signals.deliver(signal, [rank])  # a session passes the warning on to its run
+        elif self._terminated_at is None:
+            self._sigterm_is_from_scheduler = True
+            self._terminate(Cause.UNEXPLAINED_SIGTERM)
+            self._ask_for_cause(after_sigterm=True)
+
+    def _terminate(self, cause: Cause) -> None:
+        self._terminated_at = self._context.now
+        self._intend(Intent(Outcome.TERMINATED, cause))
+
+    def _cancel(self) -> None:
+        if self._cancelled_at is None:
+            self._cancelled_at = self._context.now
+            self._kill_in(CANCEL_SECONDS)
+
+    def _ask_for_cause(self, after_sigterm: bool) -> None:
+        """Asking the scheduler can take seconds, so the save does not wait for the answer."""
+        self._open_questions += 1
+        self._context.do(FindCause(after_sigterm))
+
+    def _learn_cause(self, found: interface.CauseFound) -> None:
+        self._open_questions -= 1
+        intent = self._intent
+        if found.after_sigterm:
+            if found.cause and intent and intent.cause is Cause.UNEXPLAINED_SIGTERM:
+                self._intend(Intent(Outcome.TERMINATED, found.cause))
+            if found.seconds_to_save is not None and self._terminated_at is not None:
+                self._kill_in(self._terminated_at + found.seconds_to_save - self._context.now)
+        elif found.cause is Cause.PREEMPTED:
+            self._warning = Cause.PREEMPTED
+            if intent and intent.outcome is Outcome.REQUEUING:
+                self._intend(Intent(Outcome.TERMINATED, Cause.PREEMPTED))
+        self._report_last_save()
+
+    def _intend(self, intent: Intent) -> None:
+        earlier = self._intent
+        if earlier and _PRECEDENCE.index(intent.outcome) < _PRECEDENCE.index(earlier.outcome):
+            return
+        if earlier and intent.outcome is Outcome.STOPPED and self._last_save:
+            return  # the workers have been told to exit already, so no result will come
+        self._intent = replace(intent, options=intent.options or (earlier.options if earlier else None))
+        self._context.record(Interruption(intent.cause))
+        if self._saver.current and self._saver.current.is_last:
+            self._saver.current.cause = intent.cause
+
+    def _act_on(self, request: Request) -> None:
+        action = request.action
+        if action not in LEADERS_ACTIONS:
+            error = "its job was started by an older release, which cannot do that; pause and resume the run first"
+            self._context.record(Answer(request.id, error=error))
+        elif action is Action.SIGNAL:
+            self._signals.send_for_user(request.id, str(request.name), request.rank)
+        elif action is Action.STACKS:
+            self._stacks.begin(request.id)
+        elif action is Action.STOP_TRIAL:
+            self._context.tell_workers(messages.Ask(request), [0])
+        elif not self._can_save:
+            self._context.record(Answer(request.id, error=CANNOT_SAVE))
+        elif action is Action.CHECKPOINT:
+            self._checkpoint_requests.append(request.id)
+        else:
+            self._ending_requests.append(request.id)
+            self._intend(Intent(*_INTENT_OF[action], request.options, is_users=True))
+
+    # Saving
+
+    def _keep_saving(self) -> None:
+        if self._last_save or self._killed_at is not None:
+            return
+        if not self._can_save:
+            self._end_without_saving()
+            return
+        self._watch_time_limit()
+        self._saver.advance()
+        if (save := self._saver.current) is None:
+            self._begin_save_if_wanted()
+        elif save.is_done:
+            self._saver.current = None
+            self._finish_save(save)
+
+    def _watch_time_limit(self) -> None:
+        if self._intent:
+            return
+        save_seconds = self._setup.save_grace if self._setup.save_signal else self._step_saver.longest_save
+        if self._warning is Cause.PREEMPTED:
+            self._intend(Intent(Outcome.TERMINATED, Cause.PREEMPTED))
+        elif self._warning or self._clock.limit_is_near(save_seconds):
+            self._intend(Intent(Outcome.REQUEUING, Cause.TIME_LIMIT))
+
+    def _begin_save_if_wanted(self) -> None:
+        now, requests = self._context.now, self._checkpoint_requests
+        if self._intent:
+            if now < self._next_try and self._terminated_at is None:
+                return
+            self._saver.begin(Save(self._intent.cause, now, is_last=True, requests=requests))
+        elif requests:
+            self._saver.begin(Save(Cause.CHECKPOINT_ASKED, now, requests=requests))
+        elif self._saver is self._step_saver and self._clock.checkpoint_is_due(self._step_saver.longest_save):
+            self._saver.begin(Save(Cause.PERIODIC, now))
+        self._checkpoint_requests = []
+
+    def _end_without_saving(self) -> None:
+        """Work that cannot save gets SIGTERM as it would without us: its handler runs, or it dies."""
+        if self._terminated_at is not None and self._sigterm_delivery is None:
+            self._sigterm_delivery = self._signals.deliver(Signal.TERM, None, self._sigterm_is_from_scheduler)
+        if (delivery := self._sigterm_delivery) and not delivery.unanswered and not delivery.handlers:
+            self._kill_in(0)
+
+    def _finish_save(self, save: Save) -> None:
+        self._clock.restart_interval()
+        self._has_saved |= save.has_succeeded
+        if not save.is_last or self._intent is None:
+            self._report(save)
+        elif save.error and self._can_go_on():
+            self._go_on_after_failed_save(save, self._intent)
+        else:
+            self._last_save = self._unreported_save = save
+            self._report_last_save()
+            how = AfterSave.STOP if self._intent.outcome is Outcome.STOPPED else AfterSave.EXIT
+            self._context.tell_workers(messages.GoOn(how))
+            if save.name is None and not save.error:  # then no worker is waiting to be told
+                self._kill_in(0)
+        error = "the run was interrupted before its first step" if save.was_needless else save.error
+        for request in save.requests:
+            self._context.record(Answer(request, value=save.name, error=error))
+
+    def _can_go_on(self) -> bool:
+        """Return whether training can go on after a last save has failed, so that a later one may succeed."""
+        if self._terminated_at is not None or not self._setup.traits.can_go_on_after_last_save:
+            return False
+        if self._intent and self._intent.is_users and not self._warning:
+            return True
+        has_tried_long = self._next_try - self._first_failed_save > LONGEST_RETRYING_SECONDS
+        return not has_tried_long and self._clock.has_time_for(RETRY_SECONDS + self._step_saver.longest_save)
+
+    def _go_on_after_failed_save(self, save: Save, intent: Intent) -> None:
+        """Ending now would lose the steps since the last checkpoint."""
+        context = self._context
+        if intent.is_users and not self._warning:
+            self._report(save)
+            for request in self._ending_requests:
+                context.record(Answer(request, error=f"the save failed ({save.error}), so training goes on"))
+            self._intent, self._ending_requests = None, []
+            context.record(Interruption(None))
+        else:
+            if self._first_failed_save == -math.inf:
+                self._first_failed_save = context.now
+                context.note(f"{intent.cause}: the save failed ({save.error}); training goes on while it is tried again")
+            self._next_try = context.now + RETRY_SECONDS
+        context.tell_workers(messages.GoOn(AfterSave.CONTINUE))
+
+    def _report_last_save(self) -> None:
+        if self._unreported_save and self._intent and not self._open_questions:
+            self._report(replace(self._unreported_save, cause=self._intent.cause))
+            self._unreported_save = None
+
+    def _report(self, save: Save) -> None:
+        when = str(save.cause)
+        if save.step is not None and self._setup.traits.counts_steps:
+            when += f" at step {save.step:,}"
+        if save.error:
+            self._context.note(f"{when}: the save failed ({save.error}); the previous checkpoint stands")
+        elif save.was_needless:
+            self._context.note(f"{save.cause} before the first step, with nothing to save")
+        elif save.name is None:
+            self._context.note(f"{when}: its handler was given {save.seconds:.1f} s")
+        elif save.cause is not Cause.PERIODIC:
+            self._context.note(f"{when}: saved in {save.seconds:.1f} s")
+
+    # Ending
+
+    def _kill_in(self, seconds: float) -> None:
+        self._kill_at = min(self._kill_at, self._context.now + seconds)
+
+    def _kill_if_due(self) -> None:
+        ranks, seconds_to_exit = self._ranks, self._setup.traits.seconds_to_exit
+        if (ranks.first_failure() and not self._saver.may_make_work_exit) or any(rank.is_lost for rank in ranks.each):
+            self._kill_in(FAILURE_SECONDS)
+        if ranks.have_all_ended and seconds_to_exit is not None:
+            self._kill_in(seconds_to_exit)
+        if self._context.now >= self._kill_at and self._killed_at is None:
+            self._killed_at = self._context.now
+            for rank in ranks.each:
+                rank.was_killed = rank.exit is None
+            self._context.tell_supervisors(messages.Kill())
+
+    @property
+    def is_over(self) -> bool:
+        """Whether there is nothing more to wait for. Ask after a Tick."""
+        ranks = self._ranks.each
+        if self._open_questions:
+            return False
+        if self._killed_at is None:
+            return all(rank.is_gone for rank in ranks)
+        awaited = [rank for rank in ranks if rank.joined and not rank.is_gone and not rank.is_lost]
+        return not awaited or self._context.now - self._killed_at > KILL_SECONDS
+
+    def _work_was_told_to_exit(self) -> bool:
+        """Work that was told to save or to end may exit in any way that it likes, and that is not finishing."""
+        if self._saver.may_make_work_exit or (self._sigterm_delivery and self._sigterm_delivery.handlers):
+            return True
+        # Where Slurm signals every process, a handler can end the work before the leader has heard of it.
+        return (
+            self._terminated_at is not None
+            and self._ranks.have_all_returned
+            and self._ranks.may_have_handled_sigterm
+            and not self._setup.traits.hosts_runs
+        )
+
+    def _ending_with(self, outcome: Outcome, cause: Cause = Cause.NONE, reason: str = "") -> Ending:
+        has_saved = self._has_saved or self._saver.may_make_work_exit
+        return Ending(self._setup.attempt, outcome, cause, reason, has_saved=has_saved)
+
+    def _failed(self, failure: messages.Failure) -> Ending:
+        return replace(self._ending_with(Outcome.FAILED, failure.cause, failure.reason), traceback=failure.traceback)
+
+    def _completed_if_result_exists(self) -> Ending:
+        traits = self._setup.traits
+        exists = self._result in self._step_saver.checkpoints if traits.result_is_model else self._result is not None
+        if exists or not traits.must_leave_result:
+            return self._ending_with(Outcome.COMPLETED)
+        why = self._step_saver.last_error or "no rank reported it"
+        return self._ending_with(Outcome.FAILED, Cause.RESULT_NOT_SAVED, f"its result could not be saved ({why})")
+
+    def _as_intended(self, intent: Intent, was_told_to_exit: bool) -> Ending:
+        ending = replace(self._ending_with(intent.outcome, intent.cause, str(intent.cause)), options=intent.options)
+        if intent.outcome is not Outcome.STOPPED:
+            return ending
+        if (failure := self._ranks.first_failure()) and not was_told_to_exit:
+            return self._failed(failure)
+        if not ending.has_saved and not self._step_saver.checkpoints:
+            return self._ending_with(Outcome.CANCELLED, intent.cause, NOTHING_TO_KEEP)
+        return ending
+
+    def ending(self) -> tuple[Ending, str | None]:
+        """Return how the attempt ended, and a line for the history if there is more to say. Ask once it `is_over`."""
+        ranks, intent, was_told_to_exit = self._ranks, self._intent, self._work_was_told_to_exit()
+        if ranks.have_all_returned and not was_told_to_exit and self._last_save is None:
+            return self._completed_if_result_exists(), None
+        if intent and (self._last_save or was_told_to_exit):
+            return self._as_intended(intent, was_told_to_exit), None
+        if intent and self._terminated_at is not None:
+            return self._as_intended(intent, was_told_to_exit), f"{intent.cause}: ended without a new checkpoint"
+        if was_told_to_exit:
+            return self._ending_with(Outcome.REQUEUING, Cause.CHECKPOINT_ASKED, "it exited after saving"), None
+        for number, rank in enumerate(ranks.each):
+            if not rank.joined:
+                ending = self._ending_with(Outcome.FAILED, Cause.NEVER_STARTED, f"rank {number} never started")
+                return replace(ending, absent_rank=number), None
+        for rank in ranks.each:
+            if rank.exit is None:
+                reason = f"lost contact with {rank.host}"
+                return self._ending_with(Outcome.REQUEUING, Cause.NODE_FAILURE, reason), reason
+        if failure := ranks.first_failure():
+            return self._failed(failure), None
+        return self._ending_with(Outcome.TERMINATED, Cause.CANCELLED, str(Cause.CANCELLED)), None
