@@ -11,8 +11,21 @@ from notebook_slurm.config import settings
 from tests.support import awkward
 from tests.support import cluster as clusters
 from tests.support.cluster import IS_SECOND_SITE
+from tests.support.fake_gpus import library_that_starts_the_driver, on_gpu  # noqa: F401 (fixtures)
 from tests.support.second_site import OBSTACLE_VARIABLE
 
+# pytest shows the values in a failed assertion only in tests and in the modules that are named here.
+pytest.register_assert_rewrite("tests.support.fits")
+
+# `make quick` runs these folders, except for the tests in them that are marked slow.
+QUICK_FOLDERS = {"unit", "formats"}
+# These start no job, and share slurm/test_loops.py and slurm/test_tune.py with tests that do.
+QUICK_TESTS_IN_SLOW_FOLDERS = {
+    "test_outside_a_job_it_is_all_harmless",
+    "test_it_says_what_will_run_at_once",
+    "test_mistakes_are_refused_before_queueing",
+    "test_a_key_that_the_constructor_lacks_and_a_missing_ray_are_named",
+}
 # Slurm otherwise lets a new job wait up to three seconds.
 QUICK = {"SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0,sched_interval=1"}
 SECOND_SITE = pytest.StashKey[awkward.AwkwardCluster]()
@@ -36,9 +49,14 @@ def pytest_configure(config):
         os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(site.plain / "hypothesis")
 
 
+def is_slow_by_folder(item):
+    folder = item.path.relative_to(Path(__file__).parent).parts[0]
+    return folder not in QUICK_FOLDERS and item.originalname not in QUICK_TESTS_IN_SLOW_FOLDERS
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if {"any_cluster", "backend", "kernel"} & set(item.fixturenames):
+        if is_slow_by_folder(item):
             item.add_marker(pytest.mark.slow)
     if why := os.environ.get(OBSTACLE_VARIABLE):
         for item in items:
@@ -124,7 +142,8 @@ def cluster(any_cluster):
 @pytest.fixture(params=["cgroup", "linuxproc"])
 def tracked_cluster(request, any_cluster):
     """With cgroups a signal reaches the task alone; with linuxproc, every descendant."""
-    return any_cluster(ProctrackType=f"proctrack/{request.param}", GraceTime=0)  # test_sites.py has grace times
+    # slurm/sites/test_preemption.py has the tests with a grace time.
+    return any_cluster(ProctrackType=f"proctrack/{request.param}", GraceTime=0)
 
 
 @pytest.fixture(params=["slurm", "local"])

@@ -1,4 +1,7 @@
-"""Models, data and interruptions for the tests. Everything here is random in as many ways as it can be."""
+"""Models, data and interruptions for the tests. Everything here is random in as many ways as it can be.
+
+This module must stay where it is, because the stored payloads of formats 1 and 2 (tests/formats/) name it.
+"""
 
 import os
 import random

@@ -16,6 +16,7 @@ from jupyter_client.manager import KernelManager, start_new_kernel
 
 from tests.support.system import sh
 
+LOAD = "%load_ext notebook_slurm"
 MODEL_CELL = """
 import os, signal, time
 from dataclasses import dataclass
