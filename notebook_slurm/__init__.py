@@ -3,19 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from notebook_slurm import installation
 from notebook_slurm.errors import NotebookSlurmError, RunFailed, SlurmError, UsageError
 from notebook_slurm.payload.trainers import watch_trainers
 
 if TYPE_CHECKING:
-    from notebook_slurm.client.finding import attach, runs
+    from notebook_slurm.client.api import attach, cell, fit, map, runs, script, session, submit, tune
     from notebook_slurm.client.run import Run
     from notebook_slurm.client.session import Session
-    from notebook_slurm.client.submit.cell import cell
-    from notebook_slurm.client.submit.common import script, submit
-    from notebook_slurm.client.submit.fit import fit
-    from notebook_slurm.client.submit.map import map
-    from notebook_slurm.client.submit.session import session
-    from notebook_slurm.client.submit.sweep import tune
     from notebook_slurm.client.sweep import Sweep
     from notebook_slurm.ui.magics.extension import load_ipython_extension as load_ipython_extension
 
@@ -38,21 +33,14 @@ __all__ = [
     "tune",
 ]
 _HOMES = {
-    "attach": "client.finding",
-    "runs": "client.finding",
-    "cell": "client.submit.cell",
-    "map": "client.submit.map",
-    "Session": "client.session",
-    "session": "client.submit.session",
-    "fit": "client.submit.fit",
+    **dict.fromkeys(("attach", "cell", "fit", "map", "runs", "script", "session", "submit", "tune"), "client.api"),
     "Run": "client.run",
-    "script": "client.submit.common",
-    "submit": "client.submit.common",
+    "Session": "client.session",
     "Sweep": "client.sweep",
-    "tune": "client.submit.sweep",
     "load_ipython_extension": "ui.magics.extension",
 }
 
+installation.guard_imports()
 watch_trainers()
 
 

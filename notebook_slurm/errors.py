@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class NotebookSlurmError(Exception):
-    """Something the user can put right. A notebook shows the message and no traceback."""
+    """The base of this package's errors, which the user can put right. A notebook shows the message and no traceback."""
 
     def _render_traceback_(self) -> list[str]:
         return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
@@ -16,7 +16,11 @@ class UsageError(NotebookSlurmError, ValueError):
 
 
 class SlurmError(NotebookSlurmError):
-    """Slurm refused a command or did not answer."""
+    """Slurm refused a command or did not answer. With `is_temporary`, it did not answer, and may later."""
+
+    def __init__(self, message: str, is_temporary: bool = False) -> None:
+        super().__init__(message)
+        self.is_temporary = is_temporary
 
 
 class RunFailed(NotebookSlurmError):
@@ -29,7 +33,7 @@ def warn(text: str) -> None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with its leading space, that names the nearest known word; empty if none is near."""
+    """Return a sentence, with its leading space, that names the nearest known word, or "" if none is near."""
     import difflib
 
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -4,6 +4,7 @@ import glob
 import os
 import shutil
 
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.backends.slurm import commands
 from notebook_slurm.config import settings, wrapper
 from notebook_slurm.config.layout import plan
@@ -15,7 +16,7 @@ _GPU_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD
 
 
 def _with_full_paths(options: Options) -> Options:
-    """So that they mean the same to whoever submits the run again."""
+    """Return the options with absolute paths, so that they mean the same to whoever submits the run again."""
     options = dict(options)
     if "wrapper" in options:
         options["wrapper"] = wrapper.with_ordinary_variables(options["wrapper"])
@@ -35,7 +36,7 @@ def _sign_of_a_cluster(options: Options) -> str | None:
     for name in _ONLY_ON_A_CLUSTER:
         if name in options:
             return f"{flag(name)} is set"
-    if plan(options, "function").gpus and not any(map(glob.glob, _GPU_DEVICE_FILES)):
+    if plan(options, Kind.FUNCTION).gpus and not any(map(glob.glob, _GPU_DEVICE_FILES)):
         return "the run asks for GPUs, and this machine has none"
     if commands.is_configured():
         return "this machine belongs to a Slurm cluster"

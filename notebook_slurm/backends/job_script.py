@@ -2,6 +2,10 @@
 
 import shlex
 
+from notebook_slurm.backends import awaited
+from notebook_slurm.backends.slurm import job_logs
+from notebook_slurm.config.layout import Layout
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.backends import followers, local, setup_lines
 from notebook_slurm.backends.slurm import commands
 from notebook_slurm.config import values, wrapper
@@ -14,6 +18,7 @@ from notebook_slurm.store.lines import is_empty
 
 ENTRY_POINT = "notebook_slurm.runtime"
 RESCUE = "notebook_slurm.runtime.rescue"
+LOCAL_JOB = "notebook_slurm.runtime.local_job"
 _WARNING_SECONDS = 90
 _PYTHON_FLAGS = "-P -u -m"
 
@@ -26,11 +31,16 @@ def task_prefix(spec: Spec, options: Options) -> list[str]:
 
 
 def _must_wait(folder: RunFolder, options: Options) -> bool:
-    return "after" in options and is_empty(folder.events) and followers.unfinished(options["after"]) is not None
+    return "after" in options and is_empty(folder.events) and awaited.first_unfinished(options["after"]) is not None
 
 
 def _may_be_in_a_container(options: Options) -> bool:
     return "wrapper" in options or any("container" in word for word in shlex.split(options.get("srun_args", "")))
+
+
+def _asked_for(spec: Spec, options: Options) -> Layout:
+    """A session asks Slurm for what a fit would, and its one task on each node gets all of that."""
+    return plan(options, Kind.FIT if spec.traits.hosts_runs else spec.kind)
 
 
 def _srun(spec: Spec, options: Options) -> str:
@@ -38,8 +48,7 @@ def _srun(spec: Spec, options: Options) -> str:
     words = ["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--input=none"]
     words += [f"--ntasks={layout.tasks}", f"--ntasks-per-node={layout.tasks_per_node}"]
     if "cpus_per_task" in options:
-        # A session asks for what a fit would, and its one task on each node gets all of that.
-        tasks_asked_for = plan(options, "fit").tasks if spec.kind == "session" else layout.tasks
+        tasks_asked_for = _asked_for(spec, options).tasks
         words.append(f"--cpus-per-task={options['cpus_per_task'] * tasks_asked_for // layout.tasks}")
     return shlex.join(words + shlex.split(options.get("srun_args", "")))
 
@@ -47,10 +56,10 @@ def _srun(spec: Spec, options: Options) -> str:
 def _sbatch_options(folder: RunFolder, spec: Spec, options: Options, number: int) -> Options:
     if "\\" in str(folder.path) or not str(folder.path).isprintable():
         raise UsageError(f"Slurm cannot write to {str(folder.path.parent)!r}: set root to a plainer path.")
-    layout = plan(options, "fit" if spec.kind == "session" else spec.kind)
+    layout = _asked_for(spec, options)
     told = {"job_name": folder.id.partition("%")[0].rstrip("-")} | sbatch_options(options, layout)
-    if spec.kind in ("fit", "tune", "session"):
-        told.pop("gpu_bind", None)  # these choose among all of their node's GPUs
+    if spec.traits.chooses_its_gpus:
+        told.pop("gpu_bind", None)
     output = folder.job_log(number).relative_to(folder.path.parent)
     told |= {"output": f"{str(folder.path.parent).replace('%', '%%')}/{output}", "export": "ALL"}
     if _must_wait(folder, options):
@@ -71,13 +80,13 @@ def text(folder: RunFolder, spec: Spec, options: Options, number: int, array: st
     arguments = shlex.join([str(folder.path), str(number)])
     task = f"{shlex.join(task_prefix(spec, options))} {python} {_PYTHON_FLAGS} {ENTRY_POINT} {arguments}"
     # An empty job log then means that the node could not write to the folder.
-    setup = [f'echo "{commands.JOB_STARTS} $HOSTNAME"']
+    setup = [f'echo "{job_logs.JOB_STARTS} $HOSTNAME"']
     setup += setup_lines.shell_code(
         options.get("setup", []), options.get("chdir"), spec.python if setup_chooses_python else None
     )
     if options.get("local"):
         controller = (
-            f"{outer_python} {_PYTHON_FLAGS} {local.__name__} {plan(options, spec.kind).tasks} {limit} {warning}"
+            f"{outer_python} {_PYTHON_FLAGS} {LOCAL_JOB} {plan(options, spec.kind).tasks} {limit} {warning}"
         )
         return "\n".join(["#!/bin/bash", *setup, f"exec {controller} {task}", ""])
 

@@ -1,38 +1,79 @@
-"""Jobs on this machine. Run as a module, it is the job: it starts the tasks and restarts them on requeue."""
+"""A job on this machine. runtime/local_job.py is its first process, which stands in for Slurm."""
 
 import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
+import socket
+import time
+from contextlib import suppress
 
-MARK = "NBSLURM_LOCAL_JOB"
+from notebook_slurm.backends import job_script, processes
+from notebook_slurm.backends.interface import Backend, CannotSeeJob, Requeue
+from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.config import environment, values
+from notebook_slurm.lifecycle.ending import AfterSigterm, Ending
+from notebook_slurm.lifecycle.events import Attempt
+from notebook_slurm.lifecycle.history import History
+from notebook_slurm.lifecycle.states import Cause, Outcome
+from notebook_slurm.lifecycle.status import JobState, JobView
+from notebook_slurm.store.folder import Spec
+
 REQUEUE_STATUS = 144  # submitit's local controller restarts its tasks on this
+_GRACE_SECONDS = 30  # Slurm's usual time from SIGTERM to SIGKILL
 
 
-def start(script: Path, log: Path, cwd: str, environment: dict[str, str]) -> str:
-    """Start the script as an orphan in its own session, which a kernel's interrupt or restart cannot reach."""
-    detach = 'bash "$0" >>"$1" 2>&1 </dev/null & echo $!'
-    environment = environment | {MARK: str(script)}
-    return subprocess.check_output(
-        ["bash", "-c", detach, script, log], cwd=cwd, env=environment, text=True, start_new_session=True
-    ).strip()
+class LocalBackend(Backend):
+    def prepare(self, spec: Spec) -> None:
+        number = self.submission.number
+        self.folder.job_script(number).write_text(job_script.text(self.folder, spec, self.submission.options, number))
 
+    def start(self, spec: Spec) -> str:
+        variables = environment.for_job(spec, self.submission.options)
+        return processes.start(self.folder.job_script(self.submission.number), self.log_file, spec.cwd, variables)
 
-def is_alive(job_id: str, run: Path) -> bool:
-    """The command line tells the job from a later process with the same id."""
-    try:
-        command_line = Path("/proc", job_id, "cmdline").read_bytes()
-        state = Path("/proc", job_id, "stat").read_bytes().rpartition(b")")[2].split()[0]
-    except OSError:
+    def find_job(self, queues: Queues) -> JobView | None:
+        pid = self.submission.job_id
+        if self.submission.host != socket.gethostname():
+            raise CannotSeeJob(f"it runs on {self.submission.host}")
+        return JobView(pid, JobState.RUNNING) if pid and processes.is_alive(pid, self.folder) else None
+
+    def remove_job(self, queues: Queues) -> None:
+        if job := self.find_job(queues):
+            with suppress(ProcessLookupError):  # it has ended meanwhile
+                os.kill(int(job.id), signal.SIGTERM)
+
+    def may_report_late(self, history: History, job: JobView | None) -> bool:
         return False
-    # The command line is empty for a moment during exec, as it is for a zombie.
-    return os.fsencode(run) in command_line if command_line else state not in b"ZX"
 
+    def deadline(self, attempt: Attempt) -> float | None:
+        limit = values.seconds(self.submission.options.get("time", 0))
+        return attempt.time + limit if limit else None
 
-if __name__ == "__main__":
-    from notebook_slurm.private.submitit import run_local_tasks
+    def cause_of_sigterm(self, attempt: Attempt) -> Cause | None:
+        deadline = self.deadline(attempt)
+        return Cause.TIME_LIMIT if deadline and time.time() > deadline - 1 else None
 
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a job that submitted this one has some blocked
-    tasks, limit, warning, *command = sys.argv[1:]
-    run_local_tasks(command, int(tasks), int(limit), int(warning))
+    def seconds_to_save(self, cause: Cause | None) -> float:
+        return _GRACE_SECONDS
+
+    def has_lost_first_task(self) -> bool:
+        import psutil
+
+        for task in psutil.Process(int(os.environ["SUBMITIT_LOCAL_JOB_ID"])).children():
+            try:
+                if task.environ().get("SUBMITIT_LOCAL_GLOBALID", "0") == "0":  # it has none during exec
+                    return False
+            except psutil.NoSuchProcess:
+                continue
+        return True
+
+    def after_sigterm(self, history: History, cause: Cause) -> AfterSigterm:
+        return AfterSigterm.NEW_JOB if cause is Cause.TIME_LIMIT else AfterSigterm.NOTHING
+
+    def requeue(self, attempt: Attempt) -> Requeue:
+        """The tasks' exit status does it, unless the time is up and they are being killed."""
+        return Requeue.NEEDS_NEW_JOB if self.cause_of_sigterm(attempt) else Requeue.DONE
+
+    def finish(self, attempt: Attempt, ending: Ending) -> int:
+        if ending.outcome is Outcome.REQUEUING and not ending.needs_new_job:
+            return REQUEUE_STATUS
+        return super().finish(attempt, ending)

@@ -6,12 +6,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from notebook_slurm.lifecycle import states
+from notebook_slurm.lifecycle.states import Cause, State
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watching.watcher import watcher
 from notebook_slurm.config import values
 from notebook_slurm.config.options import MEMORY
 from notebook_slurm.errors import NotebookSlurmError, SlurmError, UsageError
-from notebook_slurm.store import states, usage
+from notebook_slurm.store import usage
 from notebook_slurm.ui.views.summary import Summary
 
 
@@ -40,9 +42,9 @@ _MEMORY_FACTORS = (2, 1.5, 1.25, 1.1)
 
 
 def refusals(summary: Summary) -> dict[str, str | None]:
-    """Why each control does not apply."""
-    lacked_memory = summary.state == "failed" and states.OUT_OF_MEMORY in summary.reason and not summary.local
-    queued = {"requeue": "it is in the queue"} if summary.state in ("pending", "requeuing") else {}
+    """Return, for each control, why it does not apply, or None if it does."""
+    lacked_memory = summary.cause is Cause.OUT_OF_MEMORY and not summary.local
+    queued = {"requeue": "it is in the queue"} if summary.state in states.WAITING else {}
     return summary.refusals | queued | {"more_memory": None if lacked_memory else "the run did not run out of memory"}
 
 
@@ -56,15 +58,15 @@ def _resume_with_more_memory(run: Run) -> str:
         try:
             run.resume(**{name: (more := values.memory(math.ceil(megabytes * factor)))})
         except SlurmError as error:
-            if factor == _MEMORY_FACTORS[-1] or "refused" not in str(error):
+            if factor == _MEMORY_FACTORS[-1] or error.is_temporary:
                 raise
         else:
             break
     return f"Resumed with --{name.replace('_', '-')} {more}"
 
 
-class Errands:
-    """Of one run. `version` changes whenever something here does."""
+class ButtonActions:
+    """The clicks on one run that are under way, and the last outcome. `version` changes whenever these do."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -95,10 +97,9 @@ class Errands:
 
         with self._lock:
             if label not in self.busy:
-                is_saving = label in _AT_A_STEP and self._run.tracker.status.state == "running"
-                self._say(
-                    f"{label} sent{'; it acts when the current step ends' * is_saving}…", False, self.busy | {label}
-                )
+                is_saving = label in _AT_A_STEP and self._run.tracker.status.state is State.RUNNING
+                message = f"{label} sent; it acts when the current step ends…" if is_saving else f"{label} sent…"
+                self._say(message, False, self.busy | {label})
                 threading.Thread(target=in_thread, name="notebook-slurm control", daemon=True).start()
 
     def _say(self, message: str, has_failed: bool, busy: frozenset[str]) -> None:
@@ -121,7 +122,8 @@ class Errands:
             return f"Saved {returned.name}" if returned else "The work's handler has run"
         if action == "requeue" and run.state in states.FINAL:
             return f"Not requeued: the run is {run.state}"
-        return f"{CONTROLS[action].label} done" + f" at step {run.step:,}" * (type(run) is Run)
+        done = f"{CONTROLS[action].label} done"
+        return f"{done} at step {run.step:,}" if type(run) is Run else done
 
 
-errands_of = functools.cache(Errands)
+actions_of = functools.cache(ButtonActions)

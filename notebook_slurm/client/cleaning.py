@@ -10,20 +10,24 @@ from pathlib import Path
 
 import psutil
 
+from notebook_slurm.lifecycle import states
+from notebook_slurm.lifecycle.states import State
+from notebook_slurm.client.watching import trackers
 from notebook_slurm.backends import job_script
 from notebook_slurm.backends.slurm import commands
-from notebook_slurm.client import finding
+from notebook_slurm.client import api
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watching.watcher import watcher
 from notebook_slurm.config import settings
 from notebook_slurm.errors import UsageError
 from notebook_slurm.payload.data import files_in_use
-from notebook_slurm.store import index, states
+from notebook_slurm.store import index
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.lines import last_write
 from notebook_slurm.ui.views.summary import span
 
 DAMAGED = "damaged"
+_MAY_GO_ON = states.LIVE | {State.PAUSED}
 
 
 @dataclass
@@ -44,7 +48,7 @@ def _folders() -> list[RunFolder]:
 def _opened(folder: RunFolder) -> Run | None:
     try:
         folder.read_spec()
-        return finding.open_run(folder)
+        return api.handle_of(trackers.of_folder(folder))
     except (UsageError, LookupError, TypeError, OSError):
         return None
 
@@ -60,10 +64,10 @@ def _clusters_in_use() -> set[str | None]:
 
 
 def with_jobs() -> set[Path]:
-    """The folders that a job may write to. A cancelled run's job may still be saving, and a damaged one's running."""
+    """Return the folders that a job may write to. That of a cancelled or damaged run may still be running."""
     queues = [commands.queue(cluster) for cluster in _clusters_in_use()] if commands.is_present() else []
     folders = {
-        script.parent.parent for queue in queues for script, job in queue.items() if job.state not in commands.ENDED
+        script.parent.parent for queue in queues for script, job in queue.items() if not job.has_ended
     }
     for process in psutil.process_iter(["cmdline"]):
         if job_script.ENTRY_POINT in (words := process.info["cmdline"] or [])[:-1]:
@@ -86,12 +90,12 @@ def _reasons_to_keep(folders: Iterable[RunFolder]) -> dict[Path, str]:
             reasons[folder.path] = f"it is {run.state}; cancel it first"
         for awaited in (
             run.tracker.history.submission.options.get("after", [])
-            if run and run.state in states.LIVE | {"paused"}
+            if run and run.state in _MAY_GO_ON
             else []
         ):
             reasons[Path(awaited)] = f"{folder.id} follows it"
         start = run and run.tracker.history.submission.options.get("ckpt_path")
-        if run and start and run.state in states.LIVE | {"paused"}:
+        if run and start and run.state in _MAY_GO_ON:
             for parent in Path(start).resolve().parents:
                 reasons.setdefault(parent, f"{run.id} starts from its checkpoint")
     return reasons
@@ -111,12 +115,12 @@ def _named(key: str, folders: Sequence[RunFolder]) -> RunFolder:
     for folder in folders:  # a damaged run cannot be attached
         if key == folder.id or Path(key).absolute() == folder.path:
             return folder
-    (folder := finding.attach(key).tracker.folder).require_own()
+    (folder := trackers.find(key).folder).require_own()
     return folder
 
 
 def plan(keys: Sequence[str], older_than: float) -> Plan:
-    """The named runs or, with none named, those that ended at least `older_than` seconds ago."""
+    """Plan to delete the named runs or, with none named, those that ended at least `older_than` seconds ago."""
     folders, planned = _folders(), Plan()
     # A job that left no word is found to have ended.
     watcher.query([run.tracker for run in map(_opened, folders) if run and run.state in states.LIVE])
@@ -127,7 +131,7 @@ def plan(keys: Sequence[str], older_than: float) -> Plan:
             raise UsageError(f"{folder.id} is not deleted: {reason}.")
         if not keys and (state in states.LIVE or idle_seconds(folder.path) < older_than):
             continue
-        if not keys and state in ("paused", DAMAGED):
+        if not keys and state in (State.PAUSED, DAMAGED):
             reason = reason or f"it is {state}; name it to delete it"
         if reason:
             planned.remarks.append(f"Keeping {folder.id}, {span(idle_seconds(folder.path))} old: {reason}.")
@@ -142,7 +146,7 @@ def plan(keys: Sequence[str], older_than: float) -> Plan:
 
 
 def size(paths: Iterable[Path]) -> int:
-    """What deleting them frees. Links are not followed, and a hard link counts once its last name goes."""
+    """Return what deleting them frees. Links are not followed, and a hard link counts once its last name goes."""
     files: list[Path] = []
     for path in paths:
         files += [Path(parent, name) for parent, _, names in os.walk(path) for name in names] or [path]
@@ -153,14 +157,13 @@ def size(paths: Iterable[Path]) -> int:
 
 
 def carry_out(planned: Plan) -> list[str]:
-    """Returns what was left after all, because of what happened since the plan was made."""
+    """Delete what is planned. Return what was left after all, because of what has happened since."""
     left = []
     with files_in_use.removing(_roots()) as is_alone:
         reasons = _reasons_to_keep(folders := _folders())
         for path, state in planned.runs.items():
             folder = RunFolder(path)
-            folder.jobs.mkdir(exist_ok=True)
-            with folder.submitting():
+            with folder.requests_lock():
                 # What looks damaged may be in the middle of its submission.
                 is_deleted = path not in reasons and _state(folder) == state and (is_alone or state != DAMAGED)
                 if is_deleted:  # from here on it cannot be listed or resumed

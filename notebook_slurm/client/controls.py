@@ -1,143 +1,265 @@
-"""Asking a run to do something, and waiting for the outcome."""
+"""Asks a run to do something, and waits for the outcome. lifecycle/controls.py says what applies when."""
 
 import os
+import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from notebook_slurm.backends import jobs
 from notebook_slurm.backends.choosing import placed
+from notebook_slurm.backends.interface import Backend, CannotSeeJob
+from notebook_slurm.backends.session import SessionHasEnded
+from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.backends.table import backend_of
+from notebook_slurm.client.submit import session_choice
 from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.client.watching.watcher import TICK_SECONDS, watcher
 from notebook_slurm.config import settings
 from notebook_slurm.config.options import Options
-from notebook_slurm.errors import UsageError
-from notebook_slurm.store import states
-from notebook_slurm.store.lines import Record
-from notebook_slurm.store.states import Status
-
-_STATE_AFTER = {"pause": "paused", "stop": "stopped", "cancel": "cancelled"}
+from notebook_slurm.errors import SlurmError, UsageError, warn
+from notebook_slurm.lifecycle.controls import Replacement, end_by_user, refusal
+from notebook_slurm.lifecycle.events import Answer, DeclaredEnd, Event, Note, Request
+from notebook_slurm.lifecycle.states import FINAL, LIVE, WAITING, Action, Cause, State
+from notebook_slurm.store.patience import FULL_DISK
 
 
 def wait_until(tracker: Tracker, condition: Callable[[], object], timeout: float | None = None) -> bool:
-    give_up = None if timeout is None else time.monotonic() + timeout
+    """Return True once the condition holds, or False after `timeout` seconds."""
+    give_up_at = None if timeout is None else time.monotonic() + timeout
     watcher.watch(tracker)
     while True:
         with tracker.lock:
             tracker.refresh()
             if condition():
                 return True
-        if give_up is not None and time.monotonic() >= give_up:
+        if give_up_at is not None and time.monotonic() >= give_up_at:
             return False
         time.sleep(TICK_SECONDS / 2)
 
 
-def _require(tracker: Tracker, action: str) -> str:
+def _cannot(tracker: Tracker, action: Action, why: str) -> UsageError:
+    return UsageError(f"Cannot {action} {tracker.folder.id}: {why}.")
+
+
+@contextmanager
+def explaining_storage_faults(tracker: Tracker, action: Action) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        way_out = "Try again in a moment"
+        if error.errno in FULL_DISK:
+            way_out = "Free space first, for example with `nbslurm clean`; only Cancel works without it"
+        raise _cannot(tracker, action, f"its folder cannot be used ({error.strerror}). {way_out}") from None
+
+
+def _require(tracker: Tracker, action: Action) -> State:
     tracker.folder.require_own()
     with tracker.lock:
-        state = tracker.refresh().state
-        if why := states.refusal(tracker.history, state, action):
-            raise UsageError(f"Cannot {action} {tracker.folder.id}: {why}.")
-        return state
+        status = tracker.refresh()
+        if why := refusal(tracker.history, status, action):
+            raise _cannot(tracker, action, why)
+        return status.state
 
 
-def ask(tracker: Tracker, action: str, **fields: Any) -> Record | None:
-    """Leave a request for the running attempt. Returns its answer, or None if the attempt ended first."""
+def ask(
+    tracker: Tracker,
+    action: Action,
+    *,
+    options: Options | None = None,
+    signal: str | None = None,
+    rank: int | None = None,
+    trial: str | None = None,
+) -> Answer | None:
+    """Leave a request for the running attempt. Return its answer, or None if the attempt ended first."""
     history, request = tracker.history, os.urandom(6).hex()
-    with tracker.lock:
-        _require(tracker, action)
-        if (attempt := history.attempt) is None:
-            return None
-        tracker.folder.add_request("request", id=request, attempt=attempt.number, action=action, **fields)
+    with explaining_storage_faults(tracker, action):
+        with tracker.lock:
+            _require(tracker, action)
+            if (attempt := history.attempt) is None:
+                return None
+        tracker.folder.add_request(Request(request, attempt.number, action, options, signal, rank, trial))
 
     def is_over() -> bool:
         state = tracker.status.state
-        # The job writes down its successor before it knows whether Slurm takes it.
+        # The job records its successor before it knows whether Slurm takes it.
         is_handing_over = history.submission.continues == attempt.submission and history.submission.job_id is None
-        return state in states.FINAL or (not is_handing_over and (history.attempt is not attempt or state != "running"))
+        has_moved_on = history.attempt is not attempt or state is not State.RUNNING
+        return state in FINAL or (has_moved_on and not is_handing_over)
 
     wait_until(tracker, lambda: request in history.answers or is_over())
     answer = history.answers.get(request)
-    if answer and answer.get("error"):
-        raise UsageError(f"Cannot {action} {tracker.folder.id}: {answer['error']}.")
+    if answer and answer.error:
+        raise _cannot(tracker, action, answer.error)
     return answer
 
 
-def halt(tracker: Tracker, action: str) -> None:
-    """Pause, stop or cancel. A running job is asked, so that it saves; a waiting one is taken off the queue."""
-    state = _require(tracker, action)
-    while state == "running" and action != "cancel":
-        ask(tracker, action)
-        # It may have been requeued for another reason at the same moment.
-        if (state := tracker.status.state) in states.FINAL:
-            return
-    take_off(tracker, action)
-
-
-def take_off(tracker: Tracker, action: str) -> None:
-    """End the run without asking its job."""
-    with tracker.folder.submitting():
-        tracker.refresh()
-        if tracker.is_live:
-            jobs.require_reachable(tracker.history.submission)
-        submission = tracker.history.submission
-        tracker.settle(Status(_STATE_AFTER[action], f"{action} asked"), by_user=True)
-        watcher.watch(tracker)
-        jobs.cancel(tracker.folder, submission)
-
-
-def _submit_again(tracker: Tracker, options: Options, continues: int | None) -> None:
-    folder, history = tracker.folder, tracker.history
-    jobs.submit(folder, history.spec, options, history.highest_submission + 1, folder.add_request, continues)
-    tracker.refresh()
+def _remove_job(tracker: Tracker, backend: Backend) -> None:
+    """The run has ended or moved on already, so a job that is not removed only waits in vain, or ends by itself."""
+    try:
+        backend.remove_job(Queues())
+    except (SlurmError, CannotSeeJob) as error:
+        text = (
+            f"job {backend.submission.job_id} could not be removed ({error}). If it is running it ends by itself,"
+            " and if it starts it exits at once"
+        )
+        with suppress(OSError):  # the warning says it too
+            tracker.folder.add_request(Note(text))
+        if threading.current_thread() is threading.main_thread():  # a button's thread would print into another cell
+            warn(f"{tracker.folder.id}: {text}.")
+        if isinstance(error, SlurmError):
+            tracker.jobs_to_remove.append(backend)
     watcher.watch(tracker)
 
 
-def _await_end_of_job(tracker: Tracker) -> None:
-    """A cancelled job may still be saving, and two jobs must never write to one folder."""
+def end_if_waiting(tracker: Tracker, action: Action) -> bool:
+    """Pause or stop a run that has no attempt to ask. Return False if it has one."""
+    history = tracker.history
+    with explaining_storage_faults(tracker, action), history.changing() as record:
+        state = tracker.status.state
+        if state is State.RUNNING:
+            return False
+        if refusal(history, tracker.status, action):  # it has ended in another way meanwhile
+            return True
+        record(end_by_user(history, action))
+        backend = backend_of(history)
+    if state in LIVE:
+        _remove_job(tracker, backend)
+    return True
+
+
+def pause_or_stop(tracker: Tracker, action: Action) -> None:
+    """A running job is asked, so that it saves. A waiting one is taken off the queue."""
+    _require(tracker, action)
+    while not end_if_waiting(tracker, action):
+        ask(tracker, action)
+        # It may have been requeued for another reason at the same moment.
+        if tracker.status.state in FINAL:
+            return
+
+
+def _record_cancel(tracker: Tracker) -> None:
+    history = tracker.history
+    try:
+        tracker.folder.require_own()
+        with history.changing() as record:
+            if not refusal(history, tracker.status, Action.CANCEL):
+                record(end_by_user(history, Action.CANCEL))
+    except OSError as error:
+        try:
+            tracker.folder.cancel_mark(history.submission.number).touch()  # which needs no space
+            history.look_for_cancel_mark()
+        except OSError:
+            _cancel_without_the_folder(tracker, error)
+
+
+def _cancel_without_the_folder(tracker: Tracker, fault: OSError) -> None:
+    backend = backend_of(tracker.history)
+    if not backend.sends_sigterm_on_cancel:
+        why = f"its folder cannot be used ({fault.strerror}). Cancelling its session ends it"
+        raise _cannot(tracker, Action.CANCEL, why) from None
+    backend.remove_job(Queues())
+    with tracker.lock:
+        end = end_by_user(tracker.history, Action.CANCEL)
+        end.time = time.time()
+        tracker.history.apply(end)
+
+
+def cancel(tracker: Tracker) -> None:
+    """End the run whatever else is going on: it waits for neither the job, nor Slurm, nor room on the disk."""
+    status = tracker.refresh()
+    if status.cause is Cause.FOLDER_DELETED:
+        backend_of(tracker.history).remove_job(Queues())
+        return
+    if not refusal(tracker.history, status, Action.CANCEL):
+        _record_cancel(tracker)
+    # Also when it had been cancelled before, since Slurm may not have answered then.
+    declared = tracker.history.declared_end
+    if declared and declared.by_user and tracker.status.state is State.CANCELLED:
+        _remove_job(tracker, backend_of(tracker.history))
+
+
+def _replacement_once_attempt_is_over(tracker: Tracker) -> Replacement:
+    """A cancelled job may still be saving, and two attempts must never write to one folder."""
     history, pause = tracker.history, TICK_SECONDS
     while True:
-        tracker.refresh()
-        if history.attempt and history.attempt.ended and history.attempt.ended["outcome"] != "requeuing":
-            return
-        if history.submission.session and (history.attempt is None or history.attempt.ended):
-            return
-        if not jobs.is_active(tracker.folder, history.submission):
-            return
+        with tracker.lock:
+            _require(tracker, Action.RESUME)
+            replacement, attempt, backend = Replacement.of(history, is_resume=True), history.attempt, backend_of(history)
+            if attempt is None or attempt.ended:
+                return replacement
+        try:
+            job = backend.find_job(Queues())
+        except (SlurmError, CannotSeeJob) as error:
+            why = f"its last attempt may still be running, and that cannot be found out now ({error})"
+            raise _cannot(tracker, Action.RESUME, why) from None
+        was_failed_by_its_session = bool(history.declared_end and not history.declared_end.by_user)
+        if job is None or job.has_ended or job.restarts > attempt.restart or was_failed_by_its_session:
+            return replacement
         time.sleep(pause)
         pause = min(pause * 1.5, 2)
 
 
-def resume(tracker: Tracker, changes: Options, takes_it: Callable[[Options], bool]) -> None:
-    """`takes_it` offers the run to a session."""
-    _require(tracker, "resume")
-    with tracker.folder.submitting():
-        options = placed(settings.changed(tracker.history.submission.options, changes))
-        _await_end_of_job(tracker)
-        _require(tracker, "resume")
-        if takes_it(options):
-            tracker.refresh()
-            watcher.watch(tracker)
-        else:
-            _submit_again(tracker, options, continues=None)
+def _record_of_inferred_end(tracker: Tracker) -> list[Event]:
+    """Return the event that keeps, for the history, how the job before ended."""
+    if (end := tracker.inferred_end) is None:
+        return []
+    status = end.status
+    return [DeclaredEnd(end.submission, status.state, status.reason, False, status.traceback, status.cause, time=end.time)]
+
+
+def resume(tracker: Tracker, changes: Options) -> None:
+    history = tracker.history
+    with explaining_storage_faults(tracker, Action.RESUME):
+        _require(tracker, Action.RESUME)
+        options = placed(settings.changed(history.submission.options, changes))
+        session = session_choice.for_resume(history, changes, options)
+        submission = None
+        while submission is None:  # someone else has acted on the run, so see whether it can still be resumed
+            replacement, earlier = _replacement_once_attempt_is_over(tracker), _record_of_inferred_end(tracker)
+            try:
+                submission = jobs.submit(
+                    history, options, replacement, session=session.history if session else None, earlier_events=earlier
+                )
+            except SessionHasEnded as error:
+                if session:
+                    session_choice.say_why_not(session, str(error))
+                session = None
+    tracker.refresh()
+    watcher.watch(tracker)
+
+
+def _move_waiting_run(tracker: Tracker, options: Options) -> bool:
+    """Give a waiting run a job with these options. Return False if it has started meanwhile."""
+    history = tracker.history
+    with tracker.lock:
+        state = tracker.refresh().state
+        if state in FINAL or history.submission.options == options:
+            return True
+        replacement, old = Replacement.of(history, is_resume=False), backend_of(history)
+    if state not in WAITING or jobs.submit(history, options, replacement) is None:
+        return False
+    _remove_job(tracker, old)
+    return True
 
 
 def requeue(tracker: Tracker, changes: Options) -> None:
-    state, history = _require(tracker, "requeue"), tracker.history
-    options = None
-    if changes:
-        options = placed(settings.changed(history.submission.options, changes))
-        if options.get("local") != history.submission.options.get("local"):
-            raise UsageError("To move a run between this machine and Slurm, pause it and resume(local=...).")
-        jobs.check(history, options)
-    if state == "running":
-        ask(tracker, "requeue", options=options)
-    # Under the tracker's lock, or the watcher would take the old job's end for the run's.
-    with tracker.folder.submitting(), tracker.lock:
-        state, old, attempt = tracker.refresh().state, history.submission, history.attempt
-        if state == "paused" and attempt and attempt.ended and attempt.ended["cause"] == "requeue asked":
-            _submit_again(tracker, options or old.options, continues=None)  # its node was not allowed to
-        elif options and options != old.options and state in states.LIVE:
-            jobs.cancel(tracker.folder, old)
-            _await_end_of_job(tracker)
-            _submit_again(tracker, options, continues=old.number)
+    history, options = tracker.history, None
+    with explaining_storage_faults(tracker, Action.REQUEUE):
+        state = _require(tracker, Action.REQUEUE)
+        if changes:
+            options = placed(settings.changed(history.submission.options, changes))
+            if options.get("local") != history.submission.options.get("local"):
+                raise UsageError("To move a run between this machine and Slurm, pause it and resume(local=...).")
+            jobs.check(history, options)
+        if state is State.RUNNING:
+            ask(tracker, Action.REQUEUE, options=options)
+        while options and not _move_waiting_run(tracker, options):
+            if tracker.refresh().state is State.RUNNING:
+                ask(tracker, Action.REQUEUE, options=options)
+        with tracker.lock:
+            status, replacement = tracker.refresh(), Replacement.of(history, is_resume=True)
+        if (status.state, status.cause) == (State.PAUSED, Cause.REQUEUE_ASKED):  # its node may not submit
+            jobs.submit(history, options or history.submission.options, replacement)
+    tracker.refresh()
+    watcher.watch(tracker)

@@ -2,18 +2,20 @@
 
 import threading
 
-from notebook_slurm.client import finding
+from notebook_slurm.client import api
 from notebook_slurm.client.run import Run
-from notebook_slurm.store import states
+from notebook_slurm.lifecycle import states
+from notebook_slurm.lifecycle.states import State
+from notebook_slurm.client.watching import trackers
 from notebook_slurm.throttle import Throttle
 
 STATES = {
     "all": states.LIVE | states.FINAL,
     "live": states.LIVE,
-    "paused": {"paused"},
+    "paused": {State.PAUSED},
     "finished": states.SUCCEEDED,
-    "failed": {"failed"},
-    "cancelled": {"cancelled"},
+    "failed": {State.FAILED},
+    "cancelled": {State.CANCELLED},
 }
 
 
@@ -26,14 +28,14 @@ class Listing:
 
     def runs(self) -> list[Run]:
         with self._lock:
-            if not self.pace.wait or self._opened != finding.count_opened():
+            if not self.pace.wait or self._opened != trackers.count_opened():
                 with self.pace.turn():
-                    self._runs = finding.runs()
-                self._opened = finding.count_opened()
+                    self._runs = api.runs()
+                self._opened = trackers.count_opened()
             return self._runs
 
     def matching(self, words: str = "", kind: str = "all") -> list[Run]:
-        """Live ones first, then the newest. Each word must be in a run's id, name, job id, state or folder."""
+        """Return the runs whose id, name, job id, state or folder has each word: live ones first, then the newest."""
         found = []
         for run in reversed(self.runs()):
             state = run.tracker.status.state

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from notebook_slurm.backends import jobs
 from notebook_slurm.client import controls
-from notebook_slurm.client.outputs import Outputs
+from notebook_slurm.client.watching import trackers
 from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.config import options as option_rules
 from notebook_slurm.errors import RunFailed, UsageError
-from notebook_slurm.store import checkpoints, states
+from notebook_slurm.lifecycle.states import SUCCEEDED, Action, State
+from notebook_slurm.store import checkpoints
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.ui.views import curves, logs
 from notebook_slurm.ui.views import summary as summaries
@@ -22,69 +22,80 @@ if TYPE_CHECKING:
 
 
 def _parent_if_there(path: str) -> Run | None:
-    from notebook_slurm.client import finding
-
     try:
-        return finding.open_run(RunFolder(Path(path)))
+        return Run.of(trackers.of_folder(RunFolder(Path(path))))
     except UsageError:
         return None
 
 
 class Run:
-    """Work that was submitted. All that it knows is in its folder, so any process can attach to it."""
+    """Work that was submitted, with its state, its results and its controls.
+
+    All that it knows is in its folder, `run.path`. So the job needs no kernel, and `ns.attach(run.id)` brings the run
+    back in any process.
+    """
 
     def __init__(self, tracker: Tracker) -> None:
         self.id = tracker.folder.id
         self.path = tracker.folder.path
         self.tracker = tracker
-        self.outputs = Outputs(self.tracker.history)
-        self._history = self.tracker.history
+        self.outputs = tracker.outputs
+        self._history = tracker.history
+
+    @classmethod
+    def of(cls, tracker: Tracker) -> Self:
+        """Return this process's one handle on the run that a tracker follows. Users call `ns.attach`."""
+        with tracker.lock:
+            tracker.handle = tracker.handle or cls(tracker)
+            return cast(Self, tracker.handle)
+
+    @classmethod
+    def _at(cls, path: Path) -> Self:
+        return cls.of(trackers.find(path))
 
     def __repr__(self) -> str:
         return f"<Run {self.id}: {self.state}, job {self.job_id}, step {self.step:,}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So that a job which runs after this one can be given it, and ask for its result."""
-        from notebook_slurm.client import finding
-
-        return finding.attach, (self.path,)
+        """Pickle it as its folder, so that a job which runs after this one can be given it and ask for its result."""
+        return type(self)._at, (self.path,)
 
     @property
     def name(self) -> str:
+        """The `name` option, or else the name of the model, function or script."""
         return self._history.spec.name
 
     @property
     def state(self) -> str:
-        """pending, running, requeuing, paused, completed, stopped, failed or cancelled."""
-        return self.tracker.refresh().state
+        """One of "pending", "running", "requeuing", "paused", "completed", "stopped", "failed" and "cancelled"."""
+        return self.tracker.refresh().state.value
 
     @property
     def job_id(self) -> str | None:
-        """Slurm's id for the current job; for a local run, a process id."""
+        """Slurm's id for the run's current job. For a local run it is a process id."""
         self.tracker.refresh()
         return self._history.submission.job_id
 
     @property
     def attempt(self) -> int:
-        """Counts from 1, and goes up each time the work starts again."""
+        """How often the work has been started. It counts from 1, and goes up with each requeue and each resume."""
         self.tracker.refresh()
         return max(len(self._history.attempts), 1)
 
     @property
     def step(self) -> int:
-        """The latest optimizer step."""
+        """The latest optimizer step that the run has reported."""
         return self.tracker.progress().step
 
     @property
     def history(self) -> list[str]:
-        """What has happened to the run, a line for each event."""
-        with self.tracker.lock:
-            self.tracker.refresh()
-            return [text for _, text in sorted(self._history.notes, key=lambda note: note[0])]
+        """What has happened to the run, with a line for each event, oldest first."""
+        self.tracker.refresh()
+        return [text for _, text in self.tracker.notes]
 
     @property
     def checkpoints(self) -> list[Path]:
-        """The run's own checkpoints, oldest first. Those of a ModelCheckpoint are where it puts them."""
+        """The run's own checkpoints, oldest first. Those of your ModelCheckpoint are where it puts them."""
         with self.tracker.lock:
             self.tracker.refresh()
             return [checkpoints.location(self.tracker.folder, each) for each in self._history.checkpoints.values()]
@@ -108,17 +119,20 @@ class Run:
             return {name: outline.points[-1][1] for name, outline in outlines.series.items() if outline.points}
 
     def summary(self) -> summaries.Summary:
-        """What the panel and `nbslurm show` say of the run."""
+        """Return what the panel and `nbslurm show` say of the run: its state, the reason for it, and its progress."""
         tracker = self.tracker
+        blocker = trackers.blocker_of(tracker)
         with tracker.lock:
-            return summaries.summarise(self._history, tracker.status, tracker.job, tracker.stale, tracker.progress())
+            progress = tracker.progress()
+            return summaries.summarise(self._history, tracker.status, tracker.job, tracker.stale, progress, blocker)
 
     def charts_version(self) -> object:
-        """Changes whenever `charts` does, and is quick to ask for."""
+        """Return a value that changes whenever `charts` does, and is quick to ask for."""
         with self.tracker.lock:
             return self.tracker.progress().version, len(self._history.attempts), tuple(self._history.checkpoints)
 
     def charts(self) -> list[curves.Chart]:
+        """Return the lines of each chart that the panel and `plot` draw."""
         with self.tracker.outlines() as outlines, self.tracker.lock:
             self.tracker.refresh()
             own = curves.of_run(self._history, outlines)
@@ -127,99 +141,120 @@ class Run:
         return own
 
     def plot(self) -> Figure:
-        """The metrics' curves."""
+        """Return a matplotlib figure with the curves of the run's metrics."""
         from notebook_slurm.ui.views import charts
 
         return charts.figure(self.charts())
 
     def logs(self, rank: int | None = None) -> str:
-        """All that one rank has printed, or that every rank has."""
+        """Return all that one rank has printed, in every attempt. Without `rank`, return that of every rank."""
         self.tracker.refresh()
         return logs.whole(self._history, rank)
 
     def wait(self, timeout: float | None = None) -> Run:
-        """Until the run ends or is paused. Interrupting the wait leaves the job alone."""
+        """Wait until the run has ended or is paused, and return it. Interrupting the wait leaves the job alone.
+
+        This raises TimeoutError after `timeout` seconds.
+        """
         if not controls.wait_until(self.tracker, lambda: not self.tracker.is_live, timeout):
-            raise TimeoutError(f"{self.id} is still {self.state} after {timeout} s.")
+            stale = self.summary().stale
+            remark = f" That may be stale: {stale}." if stale else ""
+            raise TimeoutError(f"{self.id} is still {self.state} after {timeout} s.{remark}")
         return self
 
     def result(self, timeout: float | None = None) -> Any:
-        """Wait, then return the function's value or, for a fit, the notebook's model with its trained weights."""
+        """Wait for the run, and return the function's value or, for a fit, your model with its trained weights.
+
+        This raises RunFailed, with the job's traceback, if the run has failed, is paused or was cancelled, and
+        TimeoutError after `timeout` seconds.
+        """
         status = self.wait(timeout).tracker.status
-        if status.state in states.SUCCEEDED:
+        if status.state in SUCCEEDED:
             return self._value()
-        way_out = "run.resume() continues it" + "; run.load() gives its last weights" * bool(self.checkpoints)
-        lines = [f"{self.id} {'failed' if status.state == 'failed' else 'is ' + status.state}: {status.reason}"]
-        lines += [status.traceback.rstrip(), f"Logs are in {self.tracker.folder.logs}; {way_out}."]
+        way_out = "run.resume() continues it"
+        if self.checkpoints:
+            way_out += "; run.load() gives its last weights"
+        what = "failed" if status.state is State.FAILED else f"is {status.state}"
+        lines = [f"{self.id} {what}: {status.reason}", status.traceback.rstrip()]
+        lines.append(f"Logs are in {self.tracker.folder.logs}; {way_out}.")
         raise RunFailed("\n".join(filter(None, lines)))
 
     def _value(self) -> Any:
         return self.outputs.result()
 
     def load(self, model: Any = None, checkpoint: str | Path = "last") -> Any:
-        """Put the weights of "last", "best" or a path into the notebook's model, or into `model`, and return it."""
+        """Put a checkpoint's weights into your model, or into `model`, and return that. The run may still be going.
+
+        `checkpoint` is "last", "best", or a path such as one of `run.checkpoints`.
+        """
         self.tracker.refresh()
         return self.outputs.load(model, checkpoint)
 
     def checkpoint(self) -> Path | None:
-        """Save and keep training. Returns the file once it is whole, or None if the work's own handler saves."""
+        """Save a checkpoint and keep training. Return its path once it is whole.
+
+        This returns None for work that saves by itself, through its `save_signal`.
+        """
         before = self.checkpoints
-        answer = controls.ask(self.tracker, "checkpoint")
-        if answer:
-            return self.tracker.folder.checkpoints / str(answer["value"]) if answer["value"] else None
+        if answer := controls.ask(self.tracker, Action.CHECKPOINT):
+            return self.tracker.folder.checkpoints / answer.value if answer.value else None
         # The attempt ended first, and its own last save will do.
         if (saved := self.checkpoints) and saved[-1] not in before:
             return saved[-1]
         raise UsageError(f"Cannot checkpoint {self.id}: the run is {self.state}.")
 
     def requeue(self, **options: Any) -> None:
-        """Save, go back to the queue, and continue. Options move or resize the run. Returns once it has saved."""
+        """Save, go back to the queue, and continue from there. This returns once the run is back in the queue.
+
+        Options move or resize the run, as in `run.requeue(partition="long", time="2d")`.
+        """
         controls.requeue(self.tracker, option_rules.parse(options))
 
     def pause(self) -> None:
-        """Save and free the nodes."""
-        controls.halt(self.tracker, "pause")
+        """Save and free the nodes. `resume()` continues the run."""
+        controls.pause_or_stop(self.tracker, Action.PAUSE)
 
     def resume(self, **options: Any) -> None:
-        """Continue a paused, stopped, failed or cancelled run from its last checkpoint."""
-        from notebook_slurm.client.submit import session_choice
+        """Continue a paused, stopped, failed or cancelled run from its last checkpoint, in a new job.
 
-        changes = option_rules.parse(options)
-        controls.resume(self.tracker, changes, lambda resolved: session_choice.offer(self._history, changes, resolved))
+        Options replace those of the job before, as in `run.resume(mem="64G")`.
+        """
+        controls.resume(self.tracker, option_rules.parse(options))
 
     def fork(
         self, model: Any = None, checkpoint: str | Path = "last", *, lr: float | None = None, **options: Any
     ) -> Run:
-        """A new run that goes on from a checkpoint of this fit, with a changed model or learning rate.
+        """Return a new run that goes on from a checkpoint of this fit, with a changed model or learning rate.
 
-        `model` defaults to the notebook's, as it is now. Options default to this run's.
+        `model` is the notebook's, as it is now, unless you give one. The options are this run's unless you give others.
         """
-        from notebook_slurm.client.submit import fork as forks
+        from notebook_slurm.client.submit.fork import submit_fork
 
-        return forks.fork(self, model, checkpoint, lr, options)
+        tracker = submit_fork(self.tracker, model, checkpoint, lr, options)
+        return cast(Run, tracker and Run.of(tracker))  # a dry run gives None
 
     def stop(self) -> None:
-        """Finish now and keep the result."""
-        controls.halt(self.tracker, "stop")
+        """Finish the run now, and keep what it has reached as its result.
+
+        A run that has not made a step yet has nothing to keep, and ends as cancelled.
+        """
+        controls.pause_or_stop(self.tracker, Action.STOP)
 
     def cancel(self) -> None:
-        """Drop the run now."""
-        if self.tracker.refresh().reason == states.DELETED:
-            jobs.cancel(self.tracker.folder, self._history.submission)
-        elif self.state not in states.FINAL - {"paused"}:
-            controls.halt(self.tracker, "cancel")
+        """Drop the run now. A running job gets ten seconds to save, so that `resume()` can still continue it."""
+        controls.cancel(self.tracker)
 
     def stacks(self) -> str:
-        """Where each rank's Python is now, with its loader workers and trials. The work goes on."""
-        answer = controls.ask(self.tracker, "stacks")
+        """Return where each rank's Python is now, with its loader workers and trials. The work goes on."""
+        answer = controls.ask(self.tracker, Action.STACKS)
         if answer is None:
             raise UsageError(f"Cannot show the stacks of {self.id}: the run is {self.state}.")
-        return str(answer["value"])
+        return str(answer.value)
 
     def signal(self, name: str | int, rank: int | None = None) -> str:
-        """Send a signal to the work's own handler, on one rank or all. Returns what became of it."""
+        """Send a signal, such as "USR1", to the work's own handler on one rank or on all. Return what became of it."""
         name = option_rules.signal_name(name)
         if rank is not None:
             logs.require_rank(self._history, rank)
-        answer = controls.ask(self.tracker, "signal", name=name, rank=rank and int(rank))
-        return str(answer["value"]) if answer else f"{name} was not delivered: the run is {self.state}"
+        answer = controls.ask(self.tracker, Action.SIGNAL, signal=name, rank=None if rank is None else int(rank))
+        return str(answer.value) if answer else f"{name} was not delivered: the run is {self.state}"

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from notebook_slurm.lifecycle.kinds import TRAITS, Kind
 from notebook_slurm.config.options import SBATCH, Options, split_gres
 from notebook_slurm.errors import UsageError
 
@@ -27,7 +28,7 @@ class Layout:
 
 
 def device_count(devices: Any) -> int | None:
-    """From a Trainer's `devices`."""
+    """Return how many devices a Trainer's `devices` asks for, or None if it leaves that open."""
     if devices in (None, "auto", -1, "-1"):
         return None
     if isinstance(devices, str) and "," in devices:
@@ -48,7 +49,9 @@ def _per_node(name: str, total: int, nodes: int) -> int:
     return total // nodes
 
 
-def plan(options: Options, kind: str) -> Layout:
+def plan(options: Options, kind: Kind) -> Layout:
+    """Return the layout that the options come to for this kind of work, or raise if they contradict each other."""
+    traits = TRAITS[kind]
     nodes = options.get("nodes", 1)
     if "nodes" not in options and options.keys() >= {"ntasks", "ntasks_per_node"}:  # as sbatch works it out
         nodes = math.ceil(options["ntasks"] / options["ntasks_per_node"])
@@ -72,15 +75,15 @@ def plan(options: Options, kind: str) -> Layout:
     elif "gpus_per_task" in asked:
         tasks = tasks or 1
         gpus *= tasks
-    if kind == "fit" and tasks and 0 < gpus < tasks:
+    if traits.needs_gpu_per_task and tasks and 0 < gpus < tasks:
         raise UsageError(f"{tasks} tasks on a node cannot share {gpus} GPUs. Leave the tasks out: one per GPU.")
-    if kind == "session":  # one worker on each node starts the tasks of its runs
+    if traits.hosts_runs:  # one worker on each node starts the tasks of its runs
         tasks = 1
-    return Layout(nodes, tasks or (max(gpus, 1) if kind in ("fit", "script") else 1), gpus, gpu_type)
+    return Layout(nodes, tasks or (max(gpus, 1) if traits.has_task_per_gpu else 1), gpus, gpu_type)
 
 
 def sbatch_options(options: Options, layout: Layout) -> Options:
-    """What sbatch is told. GPUs go per node with no binding, since NCCL needs to see its peers' devices."""
+    """Return what sbatch is told. GPUs go per node with no binding, since NCCL needs to see its peers' devices."""
     told = {
         name: value
         for name, value in options.items()

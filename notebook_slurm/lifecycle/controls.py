@@ -8,6 +8,7 @@ from notebook_slurm.lifecycle.states import LIVE, TRANSITIONS, Action, Cause, St
 from notebook_slurm.lifecycle.status import Status, recorded_end
 
 CANNOT_SAVE = "this work has no way to save: loop over job.steps(), or set save_signal"
+JOB_IS_TOO_OLD = "its job was started by an older release, which cannot do that; it can from its next attempt on"
 NOTHING_TO_KEEP = "it was stopped before its first step, so there is nothing to keep"
 
 # These are requests that the leader of a running attempt answers.
@@ -44,13 +45,14 @@ def refusal(history: History, status: Status, action: Action) -> str | None:
     if action in _NEED_A_SAVE and not history.can_save:
         return CANNOT_SAVE
     if action not in (history.attempts[-1].actions or ()):
-        return "its job was started by an older release, which cannot do that; pause and resume the run first"
+        return JOB_IS_TOO_OLD
     return None
 
 
 def has_something_to_keep(history: History) -> bool:
     """Return whether Stop would leave the user with anything."""
-    return history.traits.hosts_runs or bool(history.checkpoints or history.attempts_that_saved)
+    may_have_saved_by_itself = history.submission.save_signal and history.attempts
+    return history.traits.hosts_runs or bool(history.checkpoints or may_have_saved_by_itself)
 
 
 def end_by_user(history: History, action: Action) -> DeclaredEnd:

@@ -132,7 +132,6 @@ class Attempt(_Event, tag="started"):
     resumes: str | None  # the checkpoint's name
     resumes_step: int
     actions: list[Action] | None = None  # those that its leader knows; formats 1 and 2 do not say
-    installation: str | None = None  # tells one installed copy of this package from another
     # History fills these in from later events.
     deadline: float | None = None
     interrupted: Cause | None = None

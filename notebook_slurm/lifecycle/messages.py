@@ -11,7 +11,6 @@ from notebook_slurm.lifecycle.states import Cause
 class Role(StrEnum):
     SUPERVISOR = "supervisor"
     WORKER = "worker"
-    USER = "user"  # a process on the login side, which connects only if it cannot write to the run's folder
 
 
 class Message(Struct, tag=True, frozen=True):
@@ -173,10 +172,6 @@ class Exit(Message):
     status: int
 
 
-class Cancel(Message):
-    pass
-
-
 # Everything else
 
 
@@ -249,7 +244,6 @@ ToLeader = (
     | Handled
     | WorkEnded
     | WorkerExited
-    | Cancel
     | Report
     | Share
     | Relay

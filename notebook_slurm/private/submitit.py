@@ -15,6 +15,7 @@ from submitit.helpers import CommandFunction
 from submitit.local.local import Controller
 from submitit.slurm.slurm import _make_sbatch_string
 
+SBATCH_SECONDS = 90
 _FOREVER = 10**9
 
 
@@ -49,7 +50,9 @@ def sbatch_script(
 def sbatch(script: Path, cwd: str, environment: dict[str, str]) -> str:
     # Always exits with 0, since submitit would otherwise print sbatch's complaint into the notebook.
     # It takes bash, because dash drops exported functions such as `module` from the environment.
-    command = ["bash", "-c", '"$0" "$1" 2>&1; true', shutil.which("sbatch") or "sbatch", str(script)]
+    # Ctrl-C must not reach sbatch, or nobody would know whether the job was queued.
+    code = f"""trap '' INT; timeout {SBATCH_SECONDS} "$0" "$1" 2>&1; [ $? != 124 ] || echo sbatch timed out"""
+    command = ["bash", "-c", code, shutil.which("sbatch") or "sbatch", str(script)]
     reply = CommandFunction(command, verbose=False, cwd=cwd, env=environment)()
     _, accepted, rest = reply.rpartition("Submitted batch job")
     if not accepted:

@@ -1,62 +1,85 @@
-"""The leader's end of the wires."""
+"""The listening end of the wires.
+
+Other users share the cluster's network, and only someone who can read the run's folder has its token. From a new
+connection the hub reads as many bytes as the token has, and compares them. Until they match it parses nothing.
+"""
 
 import hmac
 import selectors
 import socket
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic
 
-from notebook_slurm.runtime.wire import Message, Wire
+import msgspec
+
+from notebook_slurm.lifecycle.messages import Left
+from notebook_slurm.runtime.wire import Incoming, Wire
+
+_MOST_STRANGERS = 256  # connections that have not sent a whole token yet; past this the oldest is closed
 
 
-class Hub:
-    def __init__(self, listener: socket.socket, token: str) -> None:
+class Hub(Generic[Incoming]):
+    def __init__(self, listener: socket.socket, token: str, incoming: Any) -> None:
+        """`incoming` is the union of the messages that members may send. Each begins with the one that names it."""
+        listener.setblocking(False)
         self._listener = listener
         self._token = token.encode()
+        self._incoming = incoming
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
-        self._names: dict[Wire, tuple[str, int]] = {}
-        self.members: dict[str, dict[int, Wire]] = {"supervisor": {}, "worker": {}}
+        self._strangers: dict[socket.socket, bytes] = {}
+        self.members: dict[Wire[Incoming], Incoming] = {}  # each with its first message
 
-    def tell(self, role: str, type: str, ranks: list[int] | None = None, **fields: Any) -> None:
-        for rank, wire in self.members[role].items():
-            if ranks is None or rank in ranks:
-                wire.send(type, **fields)
-
-    def own_address_for(self, role: str, rank: int) -> str:
-        """Return the address at which this member reached the hub."""
-        return str(self.members[role][rank].socket.getsockname()[0])
-
-    def listen(self, timeout: float) -> Iterator[tuple[str, int, Message]]:
-        """Who said what, ending with "left" for a member whose connection closed."""
+    def listen(self, timeout: float) -> Iterator[tuple[Incoming, Incoming | Left]]:
+        """Yield what members have said, each time with the member's first message. A member's last is `Left`."""
         for key, _ in self._selector.select(timeout):
-            if key.data is None:
-                connection, _ = self._listener.accept()
-                self._selector.register(connection, selectors.EVENT_READ, Wire(connection))
-            else:
+            if key.fileobj is self._listener:
+                self._accept()
+            elif key.data is not None:
                 yield from self._read(key.data)
+            elif isinstance(key.fileobj, socket.socket) and key.fileobj in self._strangers:
+                self._read_token(key.fileobj)
 
-    def _read(self, wire: Wire) -> Iterator[tuple[str, int, Message]]:
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):  # it has hung up already
+            return
+        if len(self._strangers) >= _MOST_STRANGERS:
+            self._close(next(iter(self._strangers)))
+        self._strangers[connection] = b""
+        self._selector.register(connection, selectors.EVENT_READ)
+
+    def _close(self, connection: socket.socket) -> None:
+        self._strangers.pop(connection, None)
+        self._selector.unregister(connection)
+        connection.close()
+
+    def _read_token(self, connection: socket.socket) -> None:
+        try:
+            more = connection.recv(len(self._token) - len(self._strangers[connection]), socket.MSG_DONTWAIT)
+        except OSError:
+            more = b""
+        received = self._strangers[connection] = self._strangers[connection] + more
+        if more and len(received) < len(self._token):
+            return
+        if hmac.compare_digest(received, self._token):
+            del self._strangers[connection]
+            self._selector.modify(connection, selectors.EVENT_READ, Wire(connection, self._incoming))
+        else:
+            self._close(connection)
+
+    def _read(self, wire: Wire[Incoming]) -> Iterator[tuple[Incoming, Incoming | Left]]:
         try:
             messages = wire.receive()
-        except ValueError:
-            messages, wire.open = [], False
-        if wire not in self._names and not self._admit(wire, messages):
-            messages, wire.open = [], False
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            # The work may have written to a descriptor that is not its own.
+            print(f"[nbslurm] a connection within the job was closed, as it cannot be read: {error}", file=sys.stderr)
+            messages, wire.is_open = [], False
         for message in messages:
-            yield *self._names[wire], message
-        if not wire.open:
-            self._selector.unregister(wire.socket)
-            wire.socket.close()
-            if name := self._names.pop(wire, None):
-                del self.members[name[0]][name[1]]
-                yield *name, {"type": "left"}
-
-    def _admit(self, wire: Wire, messages: list[Message]) -> bool:
-        """Other users share the cluster's network; only who can read the run's folder has the token."""
-        hello = messages[0] if messages and isinstance(messages[0], dict) else {}
-        if not hmac.compare_digest(str(hello.get("token")).encode(errors="replace"), self._token):
-            return False
-        self._names[wire] = (hello["role"], hello["rank"])
-        self.members[hello["role"]][hello["rank"]] = wire
-        return True
+            yield self.members.setdefault(wire, message), message
+        if not wire.is_open:
+            self._close(wire.socket)
+            if wire in self.members:
+                yield self.members.pop(wire), Left()

@@ -10,7 +10,7 @@ import socket
 
 from notebook_slurm.errors import UsageError
 from notebook_slurm.runtime.task import Task
-from notebook_slurm.store.history import Submission
+from notebook_slurm.lifecycle.events import Submission
 
 FIRST_NODES_ADDRESS = "address of the first node"  # the leader shares it under this key
 LOOPBACK = "127.0.0.1"

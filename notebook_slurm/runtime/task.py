@@ -9,7 +9,8 @@ from pathlib import Path
 
 from notebook_slurm.backends import setup_lines
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.history import Attempt, History, Submission
+from notebook_slurm.store.history import StoredHistory
+from notebook_slurm.lifecycle.events import Attempt, Submission
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,6 @@ class Task:
     local_rank: int
     node_rank: int
     nodes: str
-    deadline: float | None = None  # where a session knows it already
     # These two are set if the setup lines changed them.
     working_folder: str | None = None
     master_address: str | None = None
@@ -28,7 +28,7 @@ class Task:
     @classmethod
     def of_this_process(cls, local: bool) -> "Task":
         env = os.environ
-        from_setup = (None, env.get(setup_lines.WORKING_FOLDER), env.get("MASTER_ADDR"))
+        from_setup = (env.get(setup_lines.WORKING_FOLDER), env.get("MASTER_ADDR"))
         if local:
             rank, restart = int(env["SUBMITIT_LOCAL_GLOBALID"]), int(env["NBSLURM_RESTART_COUNT"])
             return cls(env["SUBMITIT_LOCAL_JOB_ID"], restart, rank, rank, 0, socket.gethostname(), *from_setup)
@@ -41,29 +41,39 @@ class Task:
 
 
 def run_folder(argument: str) -> RunFolder:
-    """The one that the job script names, which in an array depends on the element."""
+    """Return the folder that the job script names, which in an array depends on the element."""
     if pattern := re.search(r"%(\d?)a$", argument):  # filled in as Slurm fills in the log's path
         argument = argument[: pattern.start()] + os.environ["SLURM_ARRAY_TASK_ID"].zfill(int(pattern[1] or 0))
     return RunFolder(Path(argument))
 
 
 def node_share(submission: Submission) -> tuple[int, int]:
-    """The CPUs and the bytes that the job has on this node; 0 bytes where nothing limits them."""
+    """Return the CPUs and the bytes that the job has on this node. The bytes are 0 where nothing limits them."""
     env = {} if submission.local else os.environ
     asked = submission.options.get("cpus_per_task", 0) * submission.tasks // submission.nodes
     cpus = int(env.get("SLURM_CPUS_ON_NODE", asked or len(os.sched_getaffinity(0))))
     return cpus, (int(env.get("SLURM_MEM_PER_NODE", 0)) or int(env.get("SLURM_MEM_PER_CPU", 0)) * cpus) << 20
 
 
-def scratch_folder(attempt: Attempt, task: Task) -> Path:
-    """On this node, and removed by the supervisor. Short, because sockets are made deep inside it."""
+def _folder_on_node(key: str) -> Path:
+    """Its path is short, because sockets are made deep inside it."""
     parent = os.environ.get("TMPDIR", "")
-    name = "nbs-" + hashlib.sha256(f"{attempt.token} {task.rank}".encode()).hexdigest()[:10]
+    name = "nbs-" + hashlib.sha256(key.encode()).hexdigest()[:10]
     return Path(parent if len(parent) <= 20 and os.access(parent, os.W_OK) else "/tmp", name).absolute()
 
 
-def torchrun_environment(task: Task, history: History, attempt: Attempt) -> dict[str, str]:
-    """What torchrun would set. Lightning reads it too, in preference to Slurm's variables."""
+def scratch_folder(attempt: Attempt, task: Task) -> Path:
+    """Return the task's own folder on this node, which its supervisor removes."""
+    return _folder_on_node(f"{attempt.token} {task.rank}")
+
+
+def package_copy_folder(attempt: Attempt, task: Task) -> Path:
+    """Return the folder for the copy of this package that the node's tasks share."""
+    return _folder_on_node(f"{attempt.token} package {task.node_rank}")
+
+
+def torchrun_environment(task: Task, history: StoredHistory, attempt: Attempt) -> dict[str, str]:
+    """Return the variables that torchrun would set. Lightning reads them too, in preference to Slurm's variables."""
     submission = history.submission
     variables = {
         "RANK": task.rank,
@@ -79,7 +89,7 @@ def torchrun_environment(task: Task, history: History, attempt: Attempt) -> dict
         "MASTER_PORT": attempt.torch_port,
         "TORCHELASTIC_RUN_ID": history.folder.id,
         "TORCHELASTIC_RESTART_COUNT": attempt.number - 1,
-        "TORCHELASTIC_MAX_RESTARTS": submission.options["max_requeues"],
+        "TORCHELASTIC_MAX_RESTARTS": submission.max_requeues,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     return {name: str(value) for name, value in variables.items()}
@@ -93,8 +103,8 @@ def cpus_of_task(submission: Submission) -> int | None:
     return cpus
 
 
-def default_environment(history: History) -> dict[str, str]:
-    """Set only where the user has not."""
+def default_environment(history: StoredHistory) -> dict[str, str]:
+    """Return the variables to set where the user has not."""
     submission = history.submission
     defaults = {"MPLBACKEND": "agg", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     cpus = cpus_of_task(submission)

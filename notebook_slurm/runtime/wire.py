@@ -1,48 +1,67 @@
-"""JSON lines between the leader and each task's supervisor and worker."""
+"""A connection that carries typed messages as lines of JSON. The side that connects sends the run's token first."""
 
 import json
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from notebook_slurm.store.history import Attempt
+import msgspec
 
-Message = dict[str, Any]
+from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle.events import Attempt
+from notebook_slurm.lifecycle.messages import Hello, Message, Role
+
+LARGEST_MESSAGE = 8 << 20  # in bytes
+Incoming = TypeVar("Incoming")
 
 
-class Wire:
-    def __init__(self, connection: socket.socket) -> None:
+class Wire(Generic[Incoming]):
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        """`incoming` is the union of the messages that the other side may send."""
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
-        self.open = True
+        self.is_open = True
+        self._incoming = incoming
         self._unread = b""
-        # Reentrant, because a signal handler may send while the code that it interrupted does.
+        # It is reentrant because a signal handler may send while the code that it interrupted does.
         self._sending = threading.RLock()
 
-    @classmethod
-    def join(cls, attempt: Attempt, role: str, rank: int) -> "Wire":
-        wire = cls(socket.create_connection((attempt.address, attempt.leader_port), timeout=60))
-        wire.socket.settimeout(None)
-        wire.send("hello", token=attempt.token, role=role, rank=rank, host=socket.gethostname())
-        return wire
+    def send(self, message: Message) -> None:
+        line = json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
+        if len(line) > LARGEST_MESSAGE:
+            raise UsageError(
+                f"A {type(message).__name__} message of {len(line):,} bytes cannot be sent within the job."
+                f" The limit is {LARGEST_MESSAGE:,}."
+            )
+        with self._sending, suppress(OSError):  # a peer that has gone shows up on the reading side
+            self.socket.sendall(line)
 
-    def send(self, type: str, **fields: Any) -> None:
-        """A peer that has gone shows up on the reading side, so errors are dropped here."""
-        with self._sending, suppress(OSError):
-            self.socket.sendall(json.dumps({"type": type, **fields}).encode() + b"\n")
-
-    def receive(self) -> list[Message]:
-        """Blocks until something arrives or the peer goes, which clears `open`."""
+    def receive(self) -> list[Incoming]:
+        """Wait until something arrives or the peer goes, which clears `is_open`."""
         try:
             data = self.socket.recv(1 << 16)
         except OSError:
             data = b""
-        self.open = bool(data)
         *lines, self._unread = (self._unread + data).split(b"\n")
-        return [json.loads(line) for line in lines]
+        self.is_open = bool(data) and len(self._unread) <= LARGEST_MESSAGE
+        return [msgspec.convert(json.loads(line), self._incoming) for line in lines]
 
-    def __iter__(self) -> Iterator[Message]:
-        while self.open:
+    def __iter__(self) -> Iterator[Incoming]:
+        while self.is_open:
             yield from self.receive()
+
+
+def connect(address: tuple[str, int], token: str, hello: Message, incoming: Any) -> Wire[Any]:
+    connection = socket.create_connection(address, timeout=60)
+    connection.settimeout(None)
+    wire: Wire[Any] = Wire(connection, incoming)
+    connection.sendall(token.encode())
+    wire.send(hello)
+    return wire
+
+
+def connect_to_leader(attempt: Attempt, role: Role, rank: int, incoming: Any) -> Wire[Any]:
+    hello = Hello(role, rank, socket.gethostname())
+    return connect((attempt.address, attempt.leader_port), attempt.token, hello, incoming)

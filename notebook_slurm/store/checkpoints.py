@@ -1,18 +1,19 @@
-"""Which checkpoints are whole, and which are no longer needed."""
+"""The files of a run's checkpoints."""
 
+import errno
 import shutil
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from notebook_slurm.lifecycle.events import Checkpoint
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.history import Checkpoint
-
-KEPT = 2
+from notebook_slurm.store.fresh import size_of
+from notebook_slurm.store.patience import storage_error_behind
 
 
 def sizes(path: Path) -> dict[str, int]:
-    """The files of a checkpoint, which a sharded strategy writes as a folder."""
+    """Return the files of a checkpoint with their sizes. A sharded strategy writes one as a folder."""
     files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
     return {str(file.relative_to(path.parent)): file.stat().st_size for file in files}
 
@@ -21,29 +22,29 @@ def location(folder: RunFolder, checkpoint: Checkpoint) -> Path:
     return folder.checkpoints / checkpoint.name
 
 
+def _damage_in_archive(path: Path) -> str | None:
+    """torch.load does not test the checksums that torch.save writes."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            is_wrong = any(entry.CRC for entry in archive.infolist()) and archive.testzip()
+    except (OSError, zipfile.BadZipFile, ValueError, EOFError, NotImplementedError) as error:
+        fault = storage_error_behind(error)
+        if fault and fault.errno != errno.EINVAL:  # which is a damaged offset, and no fault of the storage
+            raise fault from None
+        return str(error)
+    return "its checksum is wrong" if is_wrong else None
+
+
 def damage(folder: RunFolder, checkpoint: Checkpoint) -> str | None:
-    """What is wrong with a checkpoint. torch.load does not test the checksums that torch.save writes."""
+    """Return what is wrong with a checkpoint's contents. If they cannot be read nothing is known, and that raises."""
     for name, size in checkpoint.files.items():
         path = folder.checkpoints / name
-        try:
-            if path.stat().st_size != size:
-                return "its size has changed"
-            # A shard is many archives end to end, so only its size can be checked.
-            if "/" not in name:
-                with zipfile.ZipFile(path) as archive:
-                    if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
-                        return "its checksum is wrong"
-        except (OSError, zipfile.BadZipFile, ValueError, NotImplementedError) as error:
-            return str(error)
+        if size_of(path) != size:
+            return "its size has changed"
+        # A shard is many archives end to end, so only its size can be checked.
+        if "/" not in name and (found := _damage_in_archive(path)):
+            return found
     return None
-
-
-def surplus(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
-    """All but the last two that can be resumed and those that are to be kept."""
-    everything = list(checkpoints)
-    newest = [checkpoint for checkpoint in everything if checkpoint.resumable][-KEPT:]
-    replaced = {name for checkpoint in everything for name in checkpoint.replaces}
-    return [each for each in everything if each.name in replaced or not (each.keep or each in newest)]
 
 
 def delete(folder: RunFolder, names: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ Bundle = dict[str, Any]  # "data" and "metadata", as in a notebook's display_dat
 
 
 def add(folder: RunFolder, bundle: Bundle, display_id: str | None = None) -> None:
-    """One with the id of an earlier one takes its place."""
+    """Store a display. One with the id of an earlier one takes its place."""
     name = os.urandom(8).hex()
     folder.displayed.mkdir(exist_ok=True)
     (folder.displayed / f"{name}.json").write_text(json.dumps(bundle, default=repr))
@@ -25,7 +25,7 @@ class Displays:
         self._names: dict[str, str] = {}
 
     def names(self) -> list[str]:
-        """Oldest first."""
+        """Return the names of the displays, oldest first."""
         self._names.update((record["id"], record["name"]) for record in self._file.each_record())
         return list(self._names.values())
 

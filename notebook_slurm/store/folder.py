@@ -12,18 +12,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from notebook_slurm.lifecycle.events import Event
+from notebook_slurm.lifecycle.kinds import TRAITS, Kind, Traits
 from notebook_slurm.errors import UsageError
-from notebook_slurm.store import lines, locks
+from notebook_slurm.store import journals, lines, locks
 
 FORMAT = 3
 
 
 @dataclass
 class Spec:
-    """What was submitted. Written once, before the first job."""
+    """What was submitted. It is written once, before the first job."""
 
     name: str
-    kind: str  # "fit", "tune", "function", "script", "cell" or "session"
+    kind: Kind
     cwd: str
     python: str
     created: float = field(default_factory=time.time)
@@ -37,11 +40,17 @@ class Spec:
     index: int | None = None  # which item of a map, whose runs share one payload
     parent: tuple[str, int] | None = None  # the folder and the step that it was forked from
     cell: tuple[str, float] | None = None  # which cell submitted it, and when that began to run
+    notebook: str | None = None  # what submitted it, by which its session is found
+    installation: str | None = None  # changes when this package is upgraded
     format: int = FORMAT
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.kind]
 
 
 def _entry(name: str) -> "cached_property[Path]":
-    """Made when first used, since a list of runs opens thousands of folders and few of their files."""
+    """Return a path that is made when first used, since a list of runs opens thousands of folders and few of their files."""
     return cached_property(lambda folder: folder.path / name)
 
 
@@ -72,12 +81,12 @@ class RunFolder:
 
     @property
     def data(self) -> Path:
-        """Shared by the runs of one user, so a root that a group writes to stays private."""
+        """The folder of data files. Each user has their own, so a root that a group writes to stays private."""
         return self.path.parent / f".data-{os.getuid()}"
 
     @classmethod
     def propose(cls, root: Path, name: str) -> "RunFolder":
-        """A folder with a fresh id; nothing is written yet."""
+        """Return a folder with a fresh id. Nothing is written yet."""
         stem = re.sub(r"[^\w.]+", "-", name).strip("-.")[:40] or "run"
         while (path := root / f"{stem}-{os.urandom(2).hex()}").exists() or os.path.exists(f"{path}-0"):
             continue
@@ -85,12 +94,20 @@ class RunFolder:
 
     def create(self) -> None:
         self.path.mkdir(mode=0o700, parents=True)
-        for directory in (self.code, self.checkpoints, self.jobs, self.logs):
-            directory.mkdir()
+        self.restore_empty_parts()
         # NFS remembers that a name was missing, so whatever is polled exists from the start.
         for file in (self.requests, self.events, self.metrics, self.trials, self.usage, self.displays):
             file.touch()
         (self.path / ".gitignore").write_text("*\n")
+
+    def restore_empty_parts(self) -> None:
+        """Make the subfolders, which a purge of scratch space takes once they are empty."""
+        for directory in (self.code, self.checkpoints, self.jobs, self.logs):
+            directory.mkdir(exist_ok=True)
+
+    def cancel_mark(self, submission: int) -> Path:
+        """Return the empty file that stands for a cancel when the disk is too full to record it in a journal."""
+        return self.jobs / f"{submission}.cancelled"
 
     def log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
@@ -99,7 +116,7 @@ class RunFolder:
         return self.jobs / f"{submission}.sh"
 
     def job_log(self, submission: int) -> Path:
-        """What Slurm and the `setup` lines print."""
+        """Return the file with what Slurm and the `setup` lines print."""
         return self.jobs / f"{submission}.log"
 
     def result(self, attempt: int) -> Path:
@@ -113,22 +130,37 @@ class RunFolder:
         try:
             fields = json.loads(self.spec_file.read_bytes())
             if fields["format"] <= FORMAT:
-                return Spec(**fields)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+                return msgspec.convert(fields, Spec)
+        except (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
             raise UsageError(f"{self.spec_file} cannot be read: {error}") from None
         raise UsageError(f"{self.path} has format {fields['format']}; upgrade notebook-slurm to open it.")
 
-    def add_request(self, type: str, **fields: Any) -> None:
-        """The login side's journal, which kernels and commands share."""
-        lines.append(self.requests, {"type": type, "time": time.time(), **fields}, lock=True)
+    def requests_lock(self) -> AbstractContextManager[None]:
+        """Return the run's one lock. It is held for a few file operations, and never while waiting for Slurm."""
+        return locks.held_briefly(lines.lock_of(self.requests))
 
-    def add_event(self, type: str, **fields: Any) -> None:
-        """The job's journal. Only the leader of the current attempt writes it."""
-        lines.append(self.events, {"type": type, "time": time.time(), **fields})
+    def add_request(self, *events: Event) -> None:
+        """Append to the journal that everyone but the leader shares."""
+        with self.requests_lock():
+            journals.append(self.requests, events)
 
-    def submitting(self) -> AbstractContextManager[None]:
-        """Return the lock that keeps two kernels from giving one run two jobs."""
-        return locks.held(self.jobs / "submitting.lock")
+    @property
+    def is_deleted(self) -> bool:
+        """Whether the folder is known to be gone. If its whole file system is away, that is not known."""
+        try:
+            self.spec_file.stat()
+        except FileNotFoundError:
+            return self.path.parent.parent.exists()
+        return False
+
+    @property
+    def is_on_full_disk(self) -> bool:
+        """Whether the file system is known to have no room. A quota that is used up does not show here."""
+        try:
+            space = os.statvfs(self.path)
+        except OSError:
+            return False
+        return space.f_blocks > 0 and space.f_bavail == 0
 
     @property
     def is_own(self) -> bool:
@@ -150,7 +182,7 @@ def require_private(path: Path) -> None:
 
 
 def share(source: str | Path, target: str | Path) -> None:
-    """As a hard link, which takes no space and outlives the source. Some file systems have none."""
+    """Make a hard link, which takes no space and outlives the source, or a copy where there are no links."""
     try:
         os.link(source, target)
     except OSError:
@@ -170,7 +202,7 @@ def publish(part: Path, path: Path) -> None:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """Yields where to write; `path` appears only if that succeeds."""
+    """Yield where to write. `path` appears only if that succeeds."""
     part = part_of(path)
     try:
         yield part

@@ -59,10 +59,11 @@ def remember(root: Path, default_root: Path) -> None:
 def folders(default_root: Path) -> Iterator[RunFolder]:
     """Yield the user's own runs, in every known root."""
     for root in roots(default_root):
+        # A root may have been deleted, or lie on a file system that this host lacks. The others are still listed.
         with suppress(OSError), os.scandir(root) as entries:
             for entry in entries:
                 # The folder's own owner: in a shared root, someone else's may hold links to the user's files.
-                with suppress(OSError):
+                with suppress(FileNotFoundError):  # it has been deleted meanwhile
                     is_own = entry.stat(follow_symlinks=False).st_uid == os.getuid()
                     if is_own and os.path.exists(f"{entry.path}/run.json"):
                         yield RunFolder(root / entry.name)
@@ -75,14 +76,15 @@ def notebook() -> str:
     return str(in_vs_code or os.environ.get("JPY_SESSION_NAME") or _FIRST_FOLDER)
 
 
-def _session_link(state_folder: Path) -> Path:
-    return state_folder / "sessions" / hashlib.sha256(os.fsencode(notebook())).hexdigest()[:16]
+def _session_link(state_folder: Path, of_notebook: str) -> Path:
+    return state_folder / "sessions" / hashlib.sha256(os.fsencode(of_notebook)).hexdigest()[:16]
 
 
-def session(default_root: Path) -> Path | None:
-    """Return the folder of the session that this notebook's runs go to."""
-    links = list(filter(os.path.lexists, map(_session_link, _readable_state_folders(default_root))))
-    with suppress(FileNotFoundError):
+def session(default_root: Path, of_notebook: str | None = None) -> Path | None:
+    """Return the folder of the session that a notebook's runs go to, by default this notebook's."""
+    places = (_session_link(folder, of_notebook or notebook()) for folder in _readable_state_folders(default_root))
+    links = list(filter(os.path.lexists, places))
+    with suppress(FileNotFoundError):  # the notebook is replacing its link
         if links and (target := max(links, key=lambda link: link.lstat().st_mtime).readlink()) != Path(os.devnull):
             return target
     return None
@@ -92,7 +94,7 @@ def set_session(folder: Path | None, default_root: Path) -> None:
     """With None the notebook has no session. That is written down too, to outdate a link that cannot be removed."""
 
     def write(state_folder: Path) -> None:
-        (link := _session_link(state_folder)).parent.mkdir(mode=0o700, exist_ok=True)
+        (link := _session_link(state_folder, notebook())).parent.mkdir(mode=0o700, exist_ok=True)
         link.unlink(missing_ok=True)
         link.symlink_to(folder or os.devnull)
 

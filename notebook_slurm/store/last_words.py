@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from notebook_slurm.store.history import History
+from notebook_slurm.store.history import StoredHistory
 from notebook_slurm.store.lines import Follower
 
 _TAIL_BYTES = 1 << 14
@@ -22,7 +22,7 @@ def tail(path: Path, start: int = 0) -> str:
     return file.read(at_most=_TAIL_BYTES).decode(errors="replace")
 
 
-def of_ranks(history: History) -> list[str]:
+def of_ranks(history: StoredHistory) -> list[str]:
     """Return the end of what each rank has printed in the current job."""
     starts = history.submission.log_starts or [0] * history.submission.tasks
     return [tail(history.folder.log(rank), start) for rank, start in enumerate(starts)]

@@ -16,10 +16,14 @@ Record = dict[str, Any]
 _PORTION = 1 << 20
 
 
+def lock_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.lock")
+
+
 def append(path: Path, *records: Record, lock: bool = False) -> None:
     """Add JSON lines. Closing the file is what shows them to other hosts."""
     data = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode()
-    held = locks.held_briefly(path.with_name(f".{path.name}.lock")) if lock else nullcontext()
+    held = locks.held_briefly(lock_of(path)) if lock else nullcontext()
     with held, path.open("a+b") as file:
         refresh_size(file.fileno())
         size = file.seek(0, os.SEEK_END)
@@ -45,9 +49,9 @@ class Follower:
         self.has_skipped = False  # in the last read
 
     def read(self, at_most: int | None = None, portion: int = -1) -> bytes:
-        """The new bytes, or `at_most` of their end, or their first `portion`.
+        """Return the new bytes, or `at_most` of their end, or their first `portion`.
 
-        Reopens by name, which is when NFS looks for changes.
+        The file is opened again by name, which is when NFS looks for changes. A failed read raises, and skips nothing.
         """
         try:
             with open(self.path, "rb", buffering=0) as file:
@@ -62,11 +66,11 @@ class Follower:
         return data if at_most is None else data[-at_most:]
 
     def records(self, at_most: int | None = None) -> list[Record]:
-        """The new whole JSON lines; torn ones are passed over."""
+        """Return the new whole JSON lines. Torn ones are passed over."""
         return self._parse(self.read(at_most))
 
     def each_record(self) -> Iterator[Record]:
-        """The same, of a file that may be too large to hold."""
+        """Yield the new records of a file that may be too large to hold in memory."""
         portion = _PORTION
         while True:
             before, data = self.offset, self.read(portion=portion)
@@ -86,6 +90,6 @@ class Follower:
         except ValueError:
             parsed = []
             for line in text.split("\n"):
-                with suppress(ValueError):
+                with suppress(ValueError):  # a writer was killed, or ran out of space, in this line
                     parsed.append(json.loads(line))
         return [record for record in parsed if isinstance(record, dict)]

@@ -26,16 +26,21 @@ def _process_table() -> str:
     return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
+def is_running(pid: str) -> bool:
+    """Return whether a process of this host exists and has not exited."""
+    try:
+        state = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return state not in b"ZX"
+
+
 def _has_died(content: bytes) -> bool:
     """Return True only if the holder is certain to be gone, which only its own host can tell."""
     words = content.decode(errors="replace").split()
     if len(words) < 3 or words[0] != _process_table():
         return False
-    try:
-        state = Path("/proc", words[1], "stat").read_bytes().rpartition(b")")[2].split()[0]
-    except (FileNotFoundError, ProcessLookupError):
-        return True
-    return state in b"ZX"
+    return not is_running(words[1])
 
 
 def _read(path: Path) -> bytes | None:
@@ -85,8 +90,10 @@ def held_briefly(path: Path) -> Iterator[None]:
         yield
     finally:
         # If this process was suspended for long, the lock is someone else's by now. On a full disk it names nobody.
-        if token.encode() in (content := _read(path) or b"") or not content.strip(b"."):
-            path.unlink(missing_ok=True)
+        # A lock that the storage will not let go of is taken over as abandoned, and the work under it stands.
+        with suppress(OSError):
+            if token.encode() in (content := _read(path) or b"") or not content.strip(b"."):
+                path.unlink(missing_ok=True)
 
 
 @contextmanager

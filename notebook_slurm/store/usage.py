@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+import msgspec
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.lines import Follower
 
 
 @dataclass
 class Usage:
-    """Sums over all nodes; memory is in bytes. A limit of 0 is none."""
+    """These are sums over all nodes. Memory is in bytes, and a limit of 0 means that there is none."""
 
     time: float = 0
     attempt: int = 0
@@ -28,4 +29,4 @@ class Usage:
 
 def latest(folder: RunFolder) -> Usage | None:
     records = Follower(folder.usage).records(at_most=1 << 11)
-    return Usage(**records[-1]) if records else None
+    return msgspec.convert(records[-1], Usage) if records else None

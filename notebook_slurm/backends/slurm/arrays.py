@@ -9,6 +9,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from contextlib import suppress
+from notebook_slurm.backends.interface import new_submission
+from notebook_slurm.backends.slurm import sbatch
+from notebook_slurm.lifecycle.events import Queued, Withdrawn
 from notebook_slurm.backends import followers, job_script, jobs
 from notebook_slurm.backends.slurm import commands
 from notebook_slurm.config import environment
@@ -57,12 +61,15 @@ def _submit_one(array: _Array, spec: Spec, options: Options, after_job: str | No
     if after_job:
         told["dependency"] = ",".join(filter(None, [options.get("dependency"), f"afterany:{after_job}"]))
     path = first.jobs / commands.ARRAY_SCRIPT if array.indices else first.job_script(1)
-    jobs.write_script(first, path, job_script.text(array.pattern, spec, told, 1, array.indices))
+    path.write_text(job_script.text(array.pattern, spec, told, 1, array.indices))
+    cluster = sbatch.cluster_to_record()
     for folder in array.folders:
-        jobs.record(folder, spec, options, 1, folder.add_request)
-    job_id = jobs.sbatch(path, spec.cwd, environment.for_job(spec, options), first.job_script(1), options)
+        submission = new_submission(folder, spec, options, number=1)
+        submission.submitted_on_cluster = cluster
+        folder.add_request(submission)
+    job_id = sbatch.submit(path, spec.cwd, environment.for_job(spec, options), first.job_script(1), options)
     for index, folder in enumerate(array.folders):
-        folder.add_request("queued", submission=1, job_id=f"{job_id}_{index}" if array.indices else job_id)
+        folder.add_request(Queued(1, f"{job_id}_{index}" if array.indices else job_id))
     return job_id
 
 
@@ -71,12 +78,12 @@ def submit(folders: list[RunFolder], spec: Spec, options: Options, at_once: int 
     job_ids: list[str] = []
     try:
         for array in _split(folders, at_once, _largest_array(options.get("clusters"))):
-            job_ids.append(
-                _submit_one(array, spec, options, None if array.waits_for is None else job_ids[array.waits_for])
-            )
+            after_job = None if array.waits_for is None else job_ids[array.waits_for]
+            job_ids.append(_submit_one(array, spec, options, after_job))
     except BaseException:
         if job_ids:
             commands.command("scancel", *job_ids, cluster=options.get("clusters"))
+        for folder in folders:
+            with suppress(OSError):  # on a full disk; the error that is being raised says so
+                folder.add_request(Withdrawn(1))
         raise
-    if "after" in options:
-        followers.follow(folders, options)

@@ -10,27 +10,24 @@ from pathlib import Path
 from notebook_slurm.config import environment
 from notebook_slurm.errors import SlurmError
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.states import JobView
+from notebook_slurm.lifecycle.status import JobState, JobView
 
-ENDED = frozenset(
-    {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "PREEMPTED", "NODE_FAIL", "OUT_OF_MEMORY"}
-    | {"BOOT_FAIL", "DEADLINE", "REVOKED"}
-)
 ARRAY_SCRIPT = "array.sh"
-JOB_STARTS = "notebook-slurm: job starts on"
 _PATIENCE_SECONDS = 30
 # The script's path comes last because it may hold the separator.
 _COLUMNS = "JobArrayID:|,ArrayTaskID:|,State:|,Reason:|,RestartCnt:|,StartTime:|,EndTime:|,Command:"
-_CAUSES = {
-    "TIME LIMIT": "time limit",
-    "PREEMPTION": "preempted",
-    "JOB REQUEUE": "requeued from outside",
-    "NODE FAILURE": "node failure",
-}
+_NOT_ANSWERING = re.compile(
+    "contact slurm controller|timed out|zero bytes|connection|communication|temporarily|standby mode", re.IGNORECASE
+)
+
+
+def is_not_answering(output: str) -> bool:
+    """Return whether a command's complaint means that the controller is away, rather than that it said no."""
+    return bool(_NOT_ANSWERING.search(output))
 
 
 def complaint(output: str) -> str:
-    """What a Slurm command printed, as one line without its prefixes."""
+    """Return what a Slurm command printed, as one line without its prefixes."""
     noise = r"^\w+: (error|fatal): (Batch job submission failed: )?|^allocation failure: "
     parts = [re.sub(noise, "", line).strip() for line in output.splitlines()]
     return "; ".join(dict.fromkeys(filter(None, parts)))
@@ -60,11 +57,12 @@ def command(
             start_new_session=True,  # interrupting a cell must not reach the watcher's query
         )
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{words[0]} did not answer in {patience} s") from None
+        raise SlurmError(f"{words[0]} did not answer in {patience} s", is_temporary=True) from None
     except OSError as error:
         raise SlurmError(f"{words[0]} cannot be run here: {error.strerror}") from None
     if done.returncode:
-        raise SlurmError(complaint(done.stderr or done.stdout))
+        reason = complaint(done.stderr or done.stdout)
+        raise SlurmError(reason, is_temporary=is_not_answering(reason))
     return done.stdout
 
 
@@ -74,7 +72,7 @@ def table(program: str, *arguments: str, cluster: str | None) -> list[list[str]]
 
 
 def is_present() -> bool:
-    """False where Slurm is missing, or is installed with no cluster to belong to."""
+    """Return False where Slurm is missing, or is installed with no cluster to belong to."""
     if shutil.which("sbatch") is None:
         return False
     return "SLURM_CONF" in os.environ or _has_a_cluster(shutil.which("sbatch"))
@@ -110,13 +108,30 @@ def _squeue(which: str, cluster: str | None = None) -> dict[Path, JobView]:
         if len(cells := row.split("|", 7)) == 8:
             job_id, index, state, reason, restarts, start, end, script = cells
             times = (float(time) if time.isdigit() else None for time in (start, end))
-            jobs[_own_script(Path(script), index)] = JobView(job_id, state, reason, int(restarts), *times)
+            jobs[_own_script(Path(script), index)] = JobView(job_id, JobState(state), reason, int(restarts), *times)
     return jobs
 
 
 def queue(cluster: str | None = None) -> dict[Path, JobView]:
-    """All the user's jobs in one query, by script: unlike a job id, that is never reused."""
+    """Return all the user's jobs by their scripts. Unlike a job id, a script's path is never reused."""
     return _squeue(f"--user={os.getuid()}", cluster)
+
+
+class Queues:
+    """The user's jobs at one moment. Each cluster is asked at most once, however many jobs are looked up."""
+
+    def __init__(self) -> None:
+        self._answers: dict[str | None, dict[Path, JobView] | SlurmError] = {}
+
+    def of(self, cluster: str | None) -> dict[Path, JobView]:
+        if cluster not in self._answers:
+            try:
+                self._answers[cluster] = queue(cluster)
+            except SlurmError as error:
+                self._answers[cluster] = error
+        if isinstance(answer := self._answers[cluster], SlurmError):
+            raise SlurmError(str(answer), answer.is_temporary)
+        return answer
 
 
 def own_job(job_id: str) -> JobView:
@@ -129,31 +144,33 @@ def lift_requeue_hold(job_id: str, cluster: str | None) -> None:
     command("scontrol", "update", f"JobId={job_id}", "StartTime=now", cluster=cluster)
 
 
+def field(name: str, described: str) -> str:
+    """Return the value of a field in what `scontrol show` prints, or "" if it has none."""
+    found = re.search(rf"(?:^|\s){name}\s*=\s*(\S+)", described)
+    return found[1] if found else ""
+
+
+def setting(name: str, patience: int = _PATIENCE_SECONDS) -> str:
+    return field(name, command("scontrol", "show", "config", patience=patience))
+
+
+def own_cluster() -> str | None:
+    """Return the name of the cluster that this host's commands act on, or None where scontrol may not be used."""
+    return _cluster_of(os.environ.get("SLURM_CONF"))
+
+
 @functools.cache
-def signals_reach_descendants() -> bool:
-    return not re.search(r"ProctrackType\s*=\s*proctrack/(cgroup|pgid)", command("scontrol", "show", "config"))
-
-
-def of_last_start(job_log: str) -> str:
-    """Return what follows the line with which the job last began. A requeued job goes on in the same log."""
-    _, began, rest = job_log.rpartition(JOB_STARTS)
-    return rest.partition("\n")[2] if began else rest
-
-
-def lost_a_node(job_log: str) -> bool:
-    return bool(re.search(r"srun: error: .*(missing step on node|Node failure on)", of_last_start(job_log)))
-
-
-def cause_in_log(job_log: str) -> str | None:
-    """Why Slurm last ended the job. It says so in the job's output, which outlives its own memory."""
-    notices = re.findall(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT (.*?)\*\*\*", of_last_start(job_log))
-    if not notices:
+def _cluster_of(configuration: str | None) -> str | None:
+    try:
+        return setting("ClusterName") or None
+    except SlurmError as error:
+        if error.is_temporary:
+            raise
         return None
-    return next((cause for words, cause in _CAUSES.items() if words in notices[-1].upper()), "cancelled")
 
 
 def describe_partitions(cluster: str | None = None) -> str:
-    """For the way out of a refusal."""
+    """Return a sentence about the partitions, to show the way out of a refusal."""
     try:
         rows = table("sinfo", "-h", "-o", "%R|%D|%c|%m|%G|%l", cluster=cluster)
     except SlurmError:

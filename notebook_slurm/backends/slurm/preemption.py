@@ -7,29 +7,23 @@ and one that exits in that time may count as completed. So the job has to find o
 import re
 from contextlib import suppress
 
+from notebook_slurm.backends.slurm import job_logs
+from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.backends.slurm import commands
 from notebook_slurm.errors import SlurmError
-
-PREEMPTED = "preempted"
-
-
-def _field(name: str, described: str) -> str:
-    found = re.search(rf"(?:^|\s){name}\s*=\s*(\S+)", described)
-    return found[1] if found else ""
-
 
 def is_in_grace_time(job_id: str) -> bool:
     """Return whether the job has been preempted and is still running. A silent controller counts as no."""
     with suppress(SlurmError):
         job = commands.command("scontrol", "show", "job", job_id, patience=5)
-        return _field("JobState", job) == "RUNNING" and _field("PreemptTime", job).isdigit()
+        return commands.field("JobState", job) == "RUNNING" and commands.field("PreemptTime", job).isdigit()
     return False
 
 
-def cause_of_sigterm(job_id: str, job_log: str) -> str | None:
+def cause_of_sigterm(job_id: str, log: str) -> Cause | None:
     """Return why Slurm is ending the job, or None if it has not said."""
-    cause = commands.cause_in_log(job_log)
-    return PREEMPTED if cause in (None, "cancelled") and is_in_grace_time(job_id) else cause
+    cause = job_logs.cause_of_end(log)
+    return Cause.PREEMPTED if cause in (None, Cause.CANCELLED) and is_in_grace_time(job_id) else cause
 
 
 def forbid_requeue(job_id: str) -> None:
@@ -47,14 +41,14 @@ def will_be_requeued(job_id: str) -> bool:
             commands.command("scontrol", "show", "job", job_id),
             commands.command("scontrol", "show", "config"),
         )
-        if _field("Requeue", job) == "0":
+        if commands.field("Requeue", job) == "0":
             return False
-        if _field("PreemptType", config) == "preempt/qos":
-            mode = _field("PreemptMode", config)
+        if commands.field("PreemptType", config) == "preempt/qos":
+            mode = commands.field("PreemptMode", config)
             own = commands.command(
-                "sacctmgr", "-nP", "show", "qos", _field("QOS", job), "format=PreemptMode", patience=5
+                "sacctmgr", "-nP", "show", "qos", commands.field("QOS", job), "format=PreemptMode", patience=5
             )
             mode = mode if own.strip() in ("", "cluster") else own
         else:
-            mode = _field("PreemptMode", commands.command("scontrol", "show", "partition", _field("Partition", job)))
+            mode = commands.field("PreemptMode", commands.command("scontrol", "show", "partition", commands.field("Partition", job)))
     return "CANCEL" not in mode.upper()

@@ -9,6 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
+from notebook_slurm.lifecycle.kinds import Kind
+from notebook_slurm.client.watching.tracker import Tracker
+from notebook_slurm.client.submit.session_choice import Placement
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import common, session_choice
 from notebook_slurm.client.submit.checks import trainer_devices
@@ -16,7 +19,7 @@ from notebook_slurm.config import settings
 from notebook_slurm.config.layout import device_count, plan
 from notebook_slurm.config.options import Options, combine
 from notebook_slurm.errors import UsageError, did_you_mean
-from notebook_slurm.payload import trainers as recipe
+from notebook_slurm.payload import trainers
 from notebook_slurm.payload.inspection import variables_read
 
 _THE_JOB_HAS_ITS_OWN = ("get_ipython", "display", "exit", "quit", "open", "__builtins__", "__name__")
@@ -24,7 +27,7 @@ _ABOUT_DEVICES = ("accelerator", "devices", "num_nodes", "strategy")
 
 
 def _trainers_built(tree: ast.Module, known: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """What each `Trainer(...)` says of devices, as far as that can be told without running the cell."""
+    """Yield what each `Trainer(...)` says of devices, as far as that can be told without running the cell."""
     for call in ast.walk(tree):
         if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] == "Trainer":
             said: dict[str, Any] = {}
@@ -37,7 +40,10 @@ def _trainers_built(tree: ast.Module, known: Mapping[str, Any]) -> Iterator[dict
                     )
                 except (KeyError, ValueError):
                     value = "ddp" if keyword.arg == "strategy" else None
-                said |= {keyword.arg: value} if keyword.arg else value if isinstance(value, dict) else {}
+                if keyword.arg:
+                    said[keyword.arg] = value
+                elif isinstance(value, dict):  # Trainer(**arguments)
+                    said |= value
             yield {name: said[name] for name in _ABOUT_DEVICES if said.get(name) is not None}
 
 
@@ -47,19 +53,17 @@ def _is_parallel(trainer: Mapping[str, Any]) -> bool:
     return bool(trainer.get("strategy", "auto") != "auto" or trainer.get("num_nodes", 1) != 1)
 
 
-def _options(call: Options, trainers: list[dict[str, Any]]) -> Options:
+def _place(call: Options, built: list[dict[str, Any]]) -> Placement:
     """A cell is one task, unless the options or its Trainer ask for more."""
-    if parallel := next(filter(_is_parallel, trainers), None):
-        options = session_choice.place("fit", call, lambda: trainer_devices.reconcile(parallel, call))
-        return combine(options, {"ntasks_per_node": plan(options, "fit").tasks_per_node, "gpu_bind": None})
-    accelerator = {
-        name: value
-        for name, value in next(iter(trainers), {}).items()
-        if (name, value) in (("accelerator", "gpu"), ("accelerator", "cuda"))
-    }
-    return session_choice.place(
-        "cell", call, lambda: trainer_devices.reconcile(accelerator, call) if accelerator else settings.resolve(call)
-    )
+    if parallel := next(filter(_is_parallel, built), None):
+        options, session = session_choice.place(Kind.FIT, call, lambda: trainer_devices.reconcile(parallel, call))
+        tasks = plan(options, Kind.FIT).tasks_per_node
+        return Placement(combine(options, {"ntasks_per_node": tasks, "gpu_bind": None}), session)
+    if built and (accelerator := built[0].get("accelerator")) in ("gpu", "cuda"):
+        return session_choice.place(
+            Kind.CELL, call, lambda: trainer_devices.reconcile({"accelerator": accelerator}, call)
+        )
+    return session_choice.place(Kind.CELL, call, lambda: settings.resolve(call))
 
 
 def _parse(source: str, file_name: str) -> ast.Module:
@@ -85,7 +89,7 @@ def _require_assigned(out: list[str], tree: ast.Module, namespace: Mapping[str, 
 
 def submit_cell(
     source: str, file_name: str, namespace: dict[str, Any], out: list[str], shows_value: bool, call: Options
-) -> Run | None:
+) -> Tracker | None:
     tree = _parse(source, file_name)
     if not tree.body:
         raise UsageError("The cell is empty.")
@@ -93,13 +97,13 @@ def submit_cell(
     read = variables_read.before_assigning(tree, then=out)
     variables = {name: namespace[name] for name in read if name in namespace and name not in _THE_JOB_HAS_ITS_OWN}
     # A pickled Trainer is frozen as CPU and rank 0, so the job builds its own.
-    trainers = {
-        name: (type(each), recipe.arguments_of(each))
+    to_build = {
+        name: (type(each), trainers.arguments_of(each))
         for name, each in variables.items()
-        if recipe.family_of(each, "Trainer")
+        if trainers.family_of(each, "Trainer")
     }
-    said = [*_trainers_built(tree, variables), *(arguments for _, arguments in trainers.values())]
-    variables = {name: each for name, each in variables.items() if name not in trainers}
+    said = [*_trainers_built(tree, variables), *(arguments for _, arguments in to_build.values())]
+    variables = {name: each for name, each in variables.items() if name not in to_build}
     has_value = isinstance(tree.body[-1], ast.Expr) and not source.rstrip().endswith(";")
     last = ast.Expression(tree.body.pop().value) if has_value else None  # type: ignore[attr-defined]
     imports: list[ast.stmt] = list(takewhile(lambda each: isinstance(each, ast.Import | ast.ImportFrom), tree.body))
@@ -110,7 +114,7 @@ def submit_cell(
         "imports": compile(ast.Module(imports, []), file_name, "exec", dont_inherit=True),
         "undefined": [name for name in read if is_plain and name not in known],
         "variables": variables,
-        "trainers": trainers,
+        "trainers": to_build,
         "body": compile(tree, file_name, "exec", dont_inherit=True),
         "last": last and compile(last, file_name, "eval", dont_inherit=True),
         "out": out,
@@ -118,20 +122,17 @@ def submit_cell(
         "needs_shell": "get_ipython" in read,
         "saves": bool(said) and ".fit(" in source,
     }
-    if run := common.ship("cell", "cell", work, variables | trainers, _options(call, said)):
-        run.outputs.namespace = namespace
-    return run
+    if tracker := common.pack_and_queue(Kind.CELL, "cell", work, variables | to_build, _place(call, said)):
+        tracker.outputs.namespace = namespace
+    return tracker
 
 
-def cell(
-    source: str, /, namespace: dict[str, Any] | None = None, *, out: str | Iterable[str] = (), **options: Any
-) -> Run:
-    """Run Python source in a job, with the variables that it reads from `namespace`, by default the notebook's.
-
-    `result()` returns its last expression, and puts the `out` variables into the namespace.
-    """
+def submit_source(
+    source: str, namespace: dict[str, Any] | None, out: str | Iterable[str], given: Mapping[str, object]
+) -> Tracker | None:
+    """Submit source that is no cell of the notebook, and so needs a file name for its tracebacks."""
     file_name = f"<cell {os.urandom(2).hex()}>"
     linecache.cache[file_name] = (len(source), None, source.splitlines(keepends=True), file_name)
     names = out.replace(",", " ").split() if isinstance(out, str) else list(out)
     namespace = vars(sys.modules["__main__"]) if namespace is None else namespace
-    return submit_cell(source, file_name, namespace, names, True, common.parse_call(options))  # type: ignore[return-value]
+    return submit_cell(source, file_name, namespace, names, True, common.parse_call(given))

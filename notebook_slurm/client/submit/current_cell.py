@@ -11,14 +11,14 @@ current: tuple[str, float] | None = None
 
 
 def begin(info: Any) -> None:
-    """By the cell's id where the front end sends one, and otherwise by its text."""
+    """Note that a cell begins. It is known by its id where the front end sends one, and otherwise by its text."""
     global current
     cell = f"{index.notebook()} {info.cell_id or info.raw_cell}"
     current = (hashlib.sha256(cell.encode(errors="replace")).hexdigest()[:16], time.time())
 
 
 def begin_late(shell: Any) -> None:
-    """For the cell that loads the extension, which may go on to submit."""
+    """Note the cell that loads the extension, which has begun already and may go on to submit."""
     request = getattr(shell, "parent_header", None) or {}
     begin(
         SimpleNamespace(

@@ -6,6 +6,9 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from notebook_slurm.lifecycle.kinds import Kind
+from notebook_slurm.client.watching.tracker import Tracker
+from notebook_slurm.client.submit.session_choice import Placement
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import common, session_choice
 from notebook_slurm.client.submit.checks import gpu_requests, trainer_devices
@@ -17,9 +20,6 @@ from notebook_slurm.payload import trainers
 from notebook_slurm.payload.loading import untrusted
 from notebook_slurm.private.torch import uncompiled
 
-if TYPE_CHECKING:
-    from notebook_slurm.client.submit.fork import Fork
-
 NO_STOPPING_RULE = "No max_epochs or max_steps is set, so Lightning's 1,000 epochs apply; --max-epochs sets them."
 
 
@@ -29,7 +29,7 @@ def has_own_data(kind: Any) -> bool:
 
 
 def is_data(value: object) -> bool:
-    """A DataModule, or what `Trainer.fit` takes as loaders: iterables, or lists and dicts of them."""
+    """Return True for a DataModule, and for what `Trainer.fit` takes as loaders, in lists and dicts too."""
     from torch import Tensor, nn
 
     if trainers.family_of(value, "LightningDataModule"):
@@ -95,8 +95,8 @@ def trainer_arguments(trainer: Any, lightning: types.ModuleType) -> dict[str, An
     if trainer is not None and not isinstance(trainer, Mapping):
         raise UsageError(f"trainer must be a Trainer or a dict of its arguments, not {type(trainer).__name__}.")
     known = inspect.signature(lightning.Trainer).parameters
-    for name in (trainer or {}).keys() - known.keys():
-        raise UsageError(f"Trainer has no argument {name}.{did_you_mean(str(name), known)}")
+    if unknown := [str(name) for name in trainer or {} if name not in known]:
+        raise UsageError(f"Trainer has no argument {unknown[0]}.{did_you_mean(unknown[0], known)}")
     return dict(trainer or {})
 
 
@@ -105,16 +105,7 @@ def has_stopping_rule(arguments: dict[str, Any]) -> bool:
     return any(limit is not None for limit in limits) or arguments.get("max_steps", -1) != -1
 
 
-def fit(model: Any, /, *data: Any, trainer: Any = None, **options: Any) -> Run:
-    """Train a LightningModule in a job, as `trainer.fit(model, *data)` would here.
-
-    `trainer` is a Trainer or a dict of its arguments. Options are sbatch's, with underscores, and ours.
-    With `dry_run` it prints the job script and returns None.
-    """
-    return submit_fit(model, data, trainer, option_rules.parse(options))
-
-
-def submit_fit(model: Any, data: tuple[Any, ...], trainer: Any, call: Options, fork: "Fork | None" = None) -> Run:
+def submit_fit(model: Any, data: tuple[Any, ...], trainer: Any, call: Options, fork: common.Fork | None = None) -> Tracker | None:
     as_given, model = model, uncompiled(model)
     lightning = family(model)
     from notebook_slurm.client import weights
@@ -126,8 +117,8 @@ def submit_fit(model: Any, data: tuple[Any, ...], trainer: Any, call: Options, f
         with settings.inheriting("its parent", fork.options if fork else {}):
             return trainer_devices.reconcile(arguments, call)
 
-    resolved = session_choice.place("fit", call, resolve)
-    if session_choice.IN_SESSION not in resolved:
+    resolved, session = session_choice.place(Kind.FIT, call, resolve)
+    if session is None:
         resolved = gpu_requests.with_cpus_for_loaders(loaders or {"model": model}, resolved)
     for limit in (arguments.keys() & {"max_epochs", "max_steps"}) - call.keys():
         resolved.pop(limit, None)  # a default from the settings gives way to the Trainer
@@ -154,9 +145,9 @@ def submit_fit(model: Any, data: tuple[Any, ...], trainer: Any, call: Options, f
     if fork:
         about = {"lr": fork.lr, "parents_lr": fork.parents_lr, "definitions": fork.definitions}
         work |= {"trainer_class": fork.trainer_class, "fork": about}
-    run = common.ship("fit", name.lower(), work, parts, resolved, fork)
+    tracker = common.pack_and_queue(Kind.FIT, name.lower(), work, parts, Placement(resolved, session), fork)
     if not has_stopping_rule(arguments | resolved) and not arguments.get("fast_dev_run"):
         print(NO_STOPPING_RULE)
-    if run:
-        run.outputs.model, run.outputs.weights_as_submitted = model, weights.fingerprint(model)
-    return run  # type: ignore[return-value]
+    if tracker:
+        tracker.outputs.model, tracker.outputs.weights_as_submitted = model, weights.fingerprint(model)
+    return tracker

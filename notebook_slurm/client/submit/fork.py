@@ -6,6 +6,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from notebook_slurm.client.watching.tracker import Tracker
+from notebook_slurm.client.submit.common import Fork
+from notebook_slurm.lifecycle.states import State
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import fit, session_capacity
 from notebook_slurm.config import options as option_rules
@@ -17,44 +20,33 @@ _KEPT = ("checkpoint_every", "max_requeues")
 _LIMITS = ("max_epochs", "max_steps")
 
 
-@dataclass
-class Fork:
-    checkpoint: Path
-    parent: tuple[str, int]
-    lr: float | None
-    parents_lr: float | None  # if that was itself a fork, which was given one
-    options: Options
-    trainer_class: type
-    definitions: list[Definition]  # the parent's, which its checkpoint may name
-
-
-def _step_of(parent: Run, path: Path) -> int:
-    if (known := parent.tracker.history.checkpoints.get(path.name)) and path.resolve().is_relative_to(parent.path):
+def _step_of(parent: Tracker, path: Path) -> int:
+    if (known := parent.history.checkpoints.get(path.name)) and path.resolve().is_relative_to(parent.folder.path):
         return known.step
     # The job loads it in full, so this is also where a file that could run code is refused.
     return int(parent.outputs.read_checkpoint(path).get("global_step", 0))
 
 
-def fork(parent: Run, model: Any, checkpoint: str | Path, lr: float | None, options: dict[str, Any]) -> Run:
-    history, call = parent.tracker.history, option_rules.parse(options)
-    parent.tracker.folder.require_own()
-    if history.spec.kind != "fit":
-        raise UsageError(f"Only a fit can be forked, and {parent.id} is a {history.spec.kind}.")
+def submit_fork(parent: Tracker, model: Any, checkpoint: str | Path, lr: float | None, options: dict[str, Any]) -> Tracker | None:
+    history, call = parent.history, option_rules.parse(options)
+    parent.folder.require_own()
+    if not history.traits.result_is_model:
+        raise UsageError(f"Only a fit can be forked, and {parent.folder.id} is a {history.spec.kind}.")
     if isinstance(model, str | Path):
         raise UsageError(f'fork takes a model first: run.fork(checkpoint="{model}").')
     if lr is not None and not (isinstance(lr, Real) and 0 < lr < math.inf):
         raise UsageError(f"lr takes a number above zero, not {lr!r}.")
     if "ckpt_path" in call:
         raise UsageError("A fork starts from `checkpoint`; leave ckpt_path out.")
-    state, path = parent.state, parent.outputs.find(checkpoint)
+    state, path = parent.refresh().state, parent.outputs.find(checkpoint)
     if path.is_dir():
         raise UsageError("A sharded checkpoint cannot be forked; fit again with ckpt_path.")
-    is_at_end = state == "completed" and path.name == history.memos.get("result")
+    is_at_end = state is State.COMPLETED and path.name == history.result
     if is_at_end and not call.keys() & _LIMITS:
-        raise UsageError(f"{parent.id} has trained to its end, so say how far the fork goes: max_epochs or max_steps.")
-    step, epoch = _step_of(parent, path), parent.tracker.progress().latest.get("epoch", 0)
+        raise UsageError(f"{parent.folder.id} has trained to its end, so say how far the fork goes: max_epochs or max_steps.")
+    step, epoch = _step_of(parent, path), parent.progress().latest.get("epoch", 0)
     if 0 <= (call.get("max_steps") or -1) <= step or (is_at_end and 0 <= (call.get("max_epochs") or -1) < epoch):
-        raise UsageError(f"That limit counts from the start of {parent.id}, and is behind its step {step:,}.")
+        raise UsageError(f"That limit counts from the start of {parent.folder.id}, and is behind its step {step:,}.")
     unpacked, before = parent.outputs.unpack(), history.submission.options
     if model is None:
         parent.outputs.definitions()
@@ -63,15 +55,15 @@ def fork(parent: Run, model: Any, checkpoint: str | Path, lr: float | None, opti
         call = dict.fromkeys(_LIMITS, -1) | call
     call = (
         {name: before[name] for name in _LIMITS if name in before}
-        | {"name": f"{parent.name.removesuffix('-fork')}-fork"}
+        | {"name": f"{history.spec.name.removesuffix('-fork')}-fork"}
         | call
     )
     inherited = session_capacity.allocation(before) | {name: before[name] for name in _KEPT if name in before}
-    inherited["root"] = str(parent.path.parent)
+    inherited["root"] = str(parent.folder.path.parent)
     work = unpacked.work
     about = Fork(
         path,
-        (str(parent.path), step),
+        (str(parent.folder.path), step),
         lr and float(lr),
         work.get("fork", {}).get("lr") or work.get("fork", {}).get("parents_lr"),
         inherited,

@@ -4,6 +4,12 @@ import sys
 import types
 from typing import Any
 
+from notebook_slurm.lifecycle.kinds import Kind
+from notebook_slurm.client.watching.tracker import Tracker
+from collections.abc import Mapping
+from notebook_slurm.client.submit.run_folder import building
+from notebook_slurm.lifecycle.events import SessionSecrets
+from notebook_slurm.store import index
 from notebook_slurm.client.session import Session
 from notebook_slurm.client.submit import common, session_capacity, session_choice
 from notebook_slurm.config import secrets, settings
@@ -11,6 +17,7 @@ from notebook_slurm.config.layout import plan
 from notebook_slurm.errors import UsageError
 from notebook_slurm.payload import code_copy, versions
 
+_ONLY_FOR_RUNS = ("after", "check", "save_signal")
 # They describe the kernel, read a job's settings as they are imported, or may start a GPU or threads.
 _NOT_PRELOADED = {versions.PYTHON, "IPython", "ipykernel", "ipywidgets", "ray", "tensorflow", "keras", "jax", "flax"}
 _NOT_PRELOADED |= {"cupy", "cudf", "cuml", "mpi4py", "horovod", "deepspeed", "bitsandbytes", "vllm", "polars", "pytest"}
@@ -24,34 +31,25 @@ def _notebooks_libraries() -> list[str]:
     return sorted({name for name in modules if name.partition(".")[0] in libraries})
 
 
-def session(**options: Any) -> Session:
-    """Hold an allocation with the libraries imported. This notebook's later runs start in it, each in a fresh fork.
-
-    If the notebook has a session with these options already, that one is returned.
-    """
-    call = common.parse_call(options)
-    for name in call.keys() & {"after", "check", "save_signal"}:
-        raise UsageError(f"{name} is an option of a run, not of a session.")
-    resolved = settings.resolve(call)
-    for name in ("after", "check", "save_signal"):
-        resolved.pop(name, None)
-    plan(resolved, "fit")
-    for name in filter(code_copy.is_users_package, resolved.get("preload", [])):
-        raise UsageError(f"{name} is your own code, and runs would not see your edits to it; leave it out of preload.")
-    folder, spec, resolved = common.plan("session", "session", resolved)
-    if common.is_dry(folder, spec, resolved):
-        return None  # type: ignore[return-value]
+def submit_session(given: Mapping[str, object]) -> Tracker | None:
+    call = common.parse_call(given)
+    if misplaced := [name for name in _ONLY_FOR_RUNS if name in call]:
+        raise UsageError(f"{misplaced[0]} is an option of a run, not of a session.")
+    options = {name: value for name, value in settings.resolve(call).items() if name not in _ONLY_FOR_RUNS}
+    plan(options, Kind.FIT)
+    if own := next(filter(code_copy.is_users_package, options.get("preload", [])), None):
+        raise UsageError(f"{own} is your own code, and runs would not see your edits to it; leave it out of preload.")
+    folder, spec, options = common.plan(Kind.SESSION, "session", options)
+    if common.print_if_dry_run(folder, spec, options):
+        return None
     if present := session_choice.current():
-        if session_capacity.allocation(present.tracker.history.submission.options) == session_capacity.allocation(
-            resolved
-        ):
+        if session_capacity.allocation(present.history.submission.options) == session_capacity.allocation(options):
             return present
-        raise UsageError(f"{present.id} is open, with other options. Stop it first: %slurm_session stop")
-    resolved.setdefault("preload", _notebooks_libraries())
+        raise UsageError(f"{present.folder.id} is open, with other options. Stop it first: %slurm_session stop")
+    options.setdefault("preload", _notebooks_libraries())
     spec.import_paths = []
-    with common.building(folder):
-        folder.add_request("memo", key="secrets", value=secrets.tags(spec.withheld, salt=str(spec.created)))
-        started = common.queue(folder, spec, resolved)
-    assert isinstance(started, Session)
-    started.use()
+    with building(folder):
+        folder.add_request(SessionSecrets(secrets.tags(spec.withheld, salt=str(spec.created))))
+        started = common.queue(folder, spec, options)
+    index.set_session(folder.path, settings.default_root())
     return started

@@ -3,37 +3,60 @@
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from typing import NamedTuple
 
-from notebook_slurm.backends import session_queue
-from notebook_slurm.client import finding
-from notebook_slurm.client.session import Session
 from notebook_slurm.client.submit import session_capacity
+from notebook_slurm.client.watching import trackers
+from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.config import environment, settings
 from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import Options
 from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.store import index
-from notebook_slurm.store.folder import RunFolder, Spec
-from notebook_slurm.store.history import History
-
-IN_SESSION = "in_session"  # among a run's options, until it is queued
+from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.history import StoredHistory
 
 
-def current() -> Session | None:
+class Placement(NamedTuple):
+    """A new run's options, and the session that has room for it, if one has."""
+
+    options: Options
+    session: Tracker | None = None
+
+
+def is_open(session: Tracker) -> bool:
+    session.refresh()
+    return session.is_live and not session.history.session.closed_because
+
+
+def _session_of(notebook: str | None) -> Tracker | None:
+    """Return the session that a notebook, by default this one, used last. It may have ended."""
     # A run that submitted to its own session would wait for itself.
-    if (path := index.session(settings.default_root())) is None or "TORCHELASTIC_RUN_ID" in os.environ:
+    if "TORCHELASTIC_RUN_ID" in os.environ or (path := index.session(settings.default_root(), notebook)) is None:
         return None
-    with suppress(UsageError):
-        found = finding.attach(finding.open_run(RunFolder(path)))
-        if isinstance(found, Session) and found.is_open:
-            return found
-        print(f"{found.id} has ended: {found.tracker.history.memos.get('closed') or found.tracker.status.state}.")
+    try:
+        session = trackers.of_folder(RunFolder(path))
+    except UsageError:  # it has been deleted, or cannot be read at the moment
+        return None
+    trackers.bring_up_to_date([session])
+    return session
+
+
+def current() -> Tracker | None:
+    """Return this notebook's session, if it is open."""
+    if (session := _session_of(None)) is None or is_open(session):
+        return session
+    print(f"{session.folder.id} has ended: {session.history.session.closed_because or session.status.state}.")
     index.set_session(None, settings.default_root())
     return None
 
 
-def _fitted(session: History, kind: str, call: Options, resolve: Callable[[], Options], inherited: Options) -> Options:
+def say_why_not(session: Tracker, why: str) -> None:
+    print(f"This run goes to the queue as a job of its own, not to {session.folder.id}: {why}.")
+
+
+def _on_top_of(inherited: Options, kind: Kind, call: Options, resolve: Callable[[], Options]) -> Options:
     with settings.inheriting("the session", inherited):
         options = resolve()
     if (cpus := inherited["cpus_per_task"]) and options.get("cpus_per_task") == cpus and "cpus_per_task" not in call:
@@ -41,49 +64,44 @@ def _fitted(session: History, kind: str, call: Options, resolve: Callable[[], Op
     return options
 
 
-def _say(session: Session, why: str) -> None:
-    print(f"This run goes to the queue as a job of its own, not to {session.id}: {why}.")
-
-
-def place(kind: str, call: Options, resolve: Callable[[], Options]) -> Options:
-    """The run's options, as `resolve` makes them: on top of the session's if it then fits there."""
+def place(kind: Kind, call: Options, resolve: Callable[[], Options]) -> Placement:
+    """Return the run's options as `resolve` makes them, on top of the session's if the run then fits there."""
     wants_one = (
         index.session(settings.default_root())
         and settings.resolve(call).get("session", True)
         and not call.get("dry_run")
     )
     if not wants_one or (session := current()) is None:
-        return resolve()
-    history, why = session.tracker.history, None
+        return Placement(resolve())
+    history, why = session.history, None
     withheld = environment.recordable(environment.inherited(history.submission.local))[1]
     for inherited in session_capacity.inherited_options(history, kind, call):
         try:
-            options = _fitted(history, kind, call, resolve, inherited)
+            options = _on_top_of(inherited, kind, call, resolve)
             why = session_capacity.misfit(history, kind, options, call, sys.executable, withheld)
         except UsageError as error:
             why = why or str(error).partition(". ")[0].rstrip(".")
         else:
             if why is None:
-                return options | {IN_SESSION: session}
+                return Placement(options, session)
     plan(options := resolve(), kind)  # if it is wrong anyway, that is all there is to say
-    _say(session, str(why))
-    return options
+    say_why_not(session, str(why))
+    return Placement(options)
 
 
-def hand_in(session: Session, folder: RunFolder, spec: Spec, options: Options, number: int) -> bool:
-    with session.tracker.lock:
-        if not (is_taken := session_queue.add(session.tracker.history, folder, spec, options, number)):
-            _say(session, "it has just ended")
-    return is_taken
+def for_resume(history: StoredHistory, changes: Options, options: Options) -> Tracker | None:
+    """Return the session that takes a run which is being resumed.
 
-
-def offer(history: History, changes: Options, options: Options) -> bool:
-    """Whether the session takes a run that is being resumed."""
-    if not options.get("session", True) or (session := current()) is None:
-        return False
+    That is this notebook's. The sidebar and the command have none, and use that of the notebook that submitted the run.
+    """
     spec = history.spec
+    if not options.get("session", True):
+        return None
+    session = current() or (_session_of(spec.notebook) if spec.notebook else None)
+    if session is None or not is_open(session):
+        return None
     withheld = [name for name in spec.withheld if name in os.environ]
-    if why := session_capacity.misfit(session.tracker.history, spec.kind, options, changes, spec.python, withheld):
-        _say(session, why)
-        return False
-    return hand_in(session, history.folder, spec, options, history.highest_submission + 1)
+    if why := session_capacity.misfit(session.history, spec.kind, options, changes, spec.python, withheld):
+        say_why_not(session, why)
+        return None
+    return session

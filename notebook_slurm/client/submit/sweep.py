@@ -8,6 +8,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from notebook_slurm.lifecycle.kinds import Kind
+from notebook_slurm.client.watching.tracker import Tracker
+from dataclasses import dataclass
 from notebook_slurm.client.submit import common, fit, session_choice
 from notebook_slurm.client.submit.checks import sweep_search, sweep_size
 from notebook_slurm.client.sweep import Sweep
@@ -72,32 +75,27 @@ def _module_work(kind: type, space: Mapping[str, Any], data: Any, trainer: Any, 
     return {"family": lightning.__name__, "data": fit.named_data(kind, given, lightning), "trainer": arguments}
 
 
-def tune(
-    trainable: Any,
-    /,
-    space: Mapping[str, Any] | None = None,
-    *,
-    samples: int = 1,
-    metric: str | None = None,
-    mode: str | None = None,
-    scheduler: Any = None,
-    search: Any = None,
-    trial_cpus: float | None = None,
-    trial_gpus: float | None = None,
-    max_concurrent: int | None = None,
-    stop: Any = None,
-    data: Any = None,
-    trainer: Any = None,
-    **options: Any,
-) -> Sweep:
-    """Run Ray Tune in a job, on a Ray cluster of its own.
+@dataclass
+class Search:
+    """How a sweep searches. These are the arguments of `ns.tune` that have these names."""
 
-    `trainable` is a function of a config, a Trainable class, a Ray Train trainer, or a LightningModule class, whose
-    constructor gets the config. That last also takes `data` (a DataModule, a loader, or a tuple of the training and
-    validation loaders) and `trainer`. `scheduler` and `search` are Ray's objects, or "asha", "pbt" and "optuna".
-    """
+    samples: int
+    metric: str | None
+    mode: str | None
+    scheduler: Any
+    search: Any
+    trial_cpus: float | None
+    trial_gpus: float | None
+    max_concurrent: int | None
+    stop: Any
+
+
+def submit_sweep(
+    trainable: Any, space: Mapping[str, Any] | None, how: Search, data: Any, trainer: Any, given: Mapping[str, object]
+) -> Tracker | None:
+    scheduler, search, stop = how.scheduler, how.search, how.stop
     require_ray()
-    form, call = form_of(trainable), option_rules.parse(options)
+    form, call = form_of(trainable), option_rules.parse(given)
     if not isinstance(space := {} if space is None else space, Mapping):
         raise UsageError(f"The search space must be a dict, not {type(space).__name__}.")
     work: dict[str, Any] = {"form": form, "trainable": trainable, "space": dict(space)}
@@ -105,24 +103,24 @@ def tune(
         work |= _module_work(trainable, space, data, trainer, call)
     elif data is not None or trainer is not None or call.keys() & {"max_epochs", "max_steps"}:
         raise UsageError("Data, a Trainer and its limits go with a LightningModule class; a function makes its own.")
-    work |= sweep_search.resolve(space, metric, mode, scheduler, search)
+    work |= sweep_search.resolve(space, how.metric, how.mode, scheduler, search)
     if stop is not None and not isinstance(stop, Mapping) and not callable(stop):
         raise UsageError(f'stop is a dict such as {{"training_iteration": 10}}, a function or a Stopper, not {stop!r}.')
     if form == "class" and stop is None and scheduler is None:
         print("With no `stop` and no scheduler, each trial runs until its step() returns done=True.")
     work["tune_arguments"] |= {"stop": stop} | ({"checkpoint_at_end": True} if form == "class" else {})
-    cpus, gpus = checked("trial_cpus", trial_cpus, values.share), checked("trial_gpus", trial_gpus, values.share)
+    cpus, gpus = checked("trial_cpus", how.trial_cpus, values.share), checked("trial_gpus", how.trial_gpus, values.share)
     if cpus == 0:
         raise UsageError("A trial needs some CPU; trial_cpus may be a fraction, such as 0.5.")
     work["resources"], work["own_resources"] = sweep_size.of_trial(trainable, form, cpus, gpus)
-    work["max_concurrent"] = checked("max_concurrent", max_concurrent, values.count)
+    work["max_concurrent"] = checked("max_concurrent", how.max_concurrent, values.count)
     if work["resources"]["spreads"] and work["resources"]["trial_cpus"] is None:
         work["max_concurrent"] = work["max_concurrent"] or 1  # how many workers it will ask for is not known
-    work["samples"] = checked("samples", samples, values.count)
+    work["samples"] = checked("samples", how.samples, values.count)
     work["uses_ray"] = work["resources"]["spreads"] or "remote" in sweep_size.names_in(trainable)
     work["seed"] = random.getrandbits(32)
-    resolved = session_choice.place("tune", call, lambda: sweep_size.allocate(call, work["resources"]))
-    slots = sweep_size.slots_of(resolved, work["resources"])
+    placement = session_choice.place(Kind.SWEEP, call, lambda: sweep_size.allocate(call, work["resources"]))
+    slots = sweep_size.slots_of(placement.options, work["resources"])
 
     if work["resources"]["spreads"] and work["resources"]["trial_cpus"] is None:
         print("Each trial starts its own Ray Train workers, so -c and --gpus must cover them.")
@@ -133,4 +131,4 @@ def tune(
         print("How many trials run at once is known only in the job.")
     name = getattr(getattr(trainable, "func", trainable), "__name__", type(trainable).__name__).strip("<>")
     parts = {name: trainable, "space": space, "data": data, "scheduler": scheduler, "search": search}
-    return common.ship("tune", name.lower(), work, parts, resolved)  # type: ignore[return-value]
+    return common.pack_and_queue(Kind.SWEEP, name.lower(), work, parts, placement)

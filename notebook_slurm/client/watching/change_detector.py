@@ -11,27 +11,27 @@ from notebook_slurm.store.lines import last_write
 _SECONDS = 2
 
 
-class Sentry:
+class ChangeDetector:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._posts: dict[Callable[[], None], dict[Path, float]] = {}
+        self._watched: dict[Callable[[], None], dict[Path, float]] = {}
 
-    def post(self, alarm: Callable[[], None], paths: Iterable[Path]) -> None:
-        """Call `alarm` once, when one of them changes. This replaces its earlier paths."""
+    def watch(self, on_change: Callable[[], None], paths: Iterable[Path]) -> None:
+        """Call `on_change` once, when one of them changes. This replaces its earlier paths."""
         seen = {path: last_write(path) for path in paths}
         with self._lock:
-            if not self._posts:
-                threading.Thread(target=self._keep_looking, name="notebook-slurm sentry", daemon=True).start()
-            self._posts[alarm] = seen
+            if not self._watched:
+                threading.Thread(target=self._keep_looking, name="notebook-slurm changes", daemon=True).start()
+            self._watched[on_change] = seen
 
     def _keep_looking(self) -> None:
         while True:
             time.sleep(_SECONDS)
-            for alarm, seen in list(self._posts.items()):
-                with suppress(OSError):
+            for on_change, seen in list(self._watched.items()):
+                with suppress(OSError):  # it looks again in a moment
                     if any(last_write(path) != written for path, written in seen.items()):
-                        self._posts[alarm] = {}
-                        alarm()
+                        self._watched[on_change] = {}
+                        on_change()
 
 
-sentry = Sentry()
+change_detector = ChangeDetector()

@@ -2,7 +2,8 @@
 
 import math
 
-from notebook_slurm.lifecycle.leader.interface import Context, FindDeadline
+from notebook_slurm.lifecycle.leader.interface import Context, DeadlineFound, FindDeadline
+from notebook_slurm.lifecycle.events import DeadlineKnown
 
 _SPARE_SECONDS = 10
 _ANSWER_SECONDS = 2  # how long the save for the time limit waits to hear whether the limit still stands
@@ -14,6 +15,7 @@ class Clock:
         self._context = context
         self._began = context.now
         self._deadline: float | None = None  # None until it is known, and infinite where there is no limit
+        self._recorded_deadline: float | None = None
         self._counting_since: float | None = None
         self._asked_at = self._answered_at = -math.inf
 
@@ -25,9 +27,12 @@ class Clock:
         if self._deadline is None and self._context.now - self._asked_at > _ASK_AGAIN_SECONDS:
             self._ask()
 
-    def hear(self, seconds_left: float | None) -> None:
+    def hear(self, found: DeadlineFound) -> None:
+        if found.deadline and found.deadline != self._recorded_deadline:
+            self._recorded_deadline = found.deadline
+            self._context.record(DeadlineKnown(found.deadline))
         self._answered_at = self._context.now
-        self._deadline = math.inf if seconds_left is None else self._context.now + seconds_left
+        self._deadline = math.inf if found.seconds_left is None else self._context.now + found.seconds_left
 
     def restart_interval(self) -> None:
         self._counting_since = self._context.now

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from notebook_slurm.lifecycle import messages
-from notebook_slurm.lifecycle.controls import CANNOT_SAVE, LEADERS_ACTIONS, NOTHING_TO_KEEP
+from notebook_slurm.lifecycle.controls import CANNOT_SAVE, JOB_IS_TOO_OLD, LEADERS_ACTIONS, NOTHING_TO_KEEP
 from notebook_slurm.lifecycle.ending import Ending
 from notebook_slurm.lifecycle.events import Answer, Interruption, Options, Request, ResultSaved, SavingEnabled
 from notebook_slurm.lifecycle.leader import interface
@@ -90,9 +90,9 @@ class Leader:
         """Take in what has happened, and return what to do about it."""
         self._context.now = now
         match stimulus:
-            case interface.Heard(message=messages.Cancel()) | interface.EndedByUser():
+            case interface.EndedByUser():
                 self._cancel()
-            case interface.Heard() if stimulus.role is not Role.USER:
+            case interface.Heard():
                 self._hear(stimulus)
             case interface.Requested(request) if request.attempt == self._setup.attempt:
                 self._new_requests.append(request)
@@ -100,8 +100,8 @@ class Leader:
                 self._kill_in(0)
             case interface.CauseFound():
                 self._learn_cause(stimulus)
-            case interface.DeadlineFound(seconds_left):
-                self._clock.hear(seconds_left)
+            case interface.DeadlineFound():
+                self._clock.hear(stimulus)
             case interface.Tick():
                 self._advance()
         instructions, self._context.instructions = self._context.instructions, []
@@ -174,8 +174,11 @@ class Leader:
                 self._signals.deliver(signal, [rank])  # a session passes the warning on to its run
         elif self._terminated_at is None:
             self._sigterm_is_from_scheduler = True
-            self._terminate(Cause.UNEXPLAINED_SIGTERM)
-            self._ask_for_cause(after_sigterm=True)
+            if self._cancelled_at is None:
+                self._terminate(Cause.UNEXPLAINED_SIGTERM)
+                self._ask_for_cause(after_sigterm=True)
+            else:
+                self._terminate(Cause.CANCELLED)
 
     def _terminate(self, cause: Cause) -> None:
         self._terminated_at = self._context.now
@@ -219,8 +222,7 @@ class Leader:
     def _act_on(self, request: Request) -> None:
         action = request.action
         if action not in LEADERS_ACTIONS:
-            error = "its job was started by an older release, which cannot do that; pause and resume the run first"
-            self._context.record(Answer(request.id, error=error))
+            self._context.record(Answer(request.id, error=JOB_IS_TOO_OLD))
         elif action is Action.SIGNAL:
             self._signals.send_for_user(request.id, str(request.name), request.rank)
         elif action is Action.STACKS:

@@ -62,6 +62,7 @@ class CauseFound:
 class DeadlineFound:
     """The answer to FindDeadline, if the scheduler gives one. None means that the job has no time limit."""
 
+    deadline: float | None  # as a time of day, for the history
     seconds_left: float | None
 
 

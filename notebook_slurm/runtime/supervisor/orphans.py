@@ -5,7 +5,7 @@ import os
 import time
 from contextlib import suppress
 
-from notebook_slurm.backends import local
+from notebook_slurm.backends import processes
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -16,17 +16,17 @@ def adopt() -> None:
 
 
 def kill_all(but: int | None = None) -> None:
-    """Another run's local job, which a run or a session has submitted, is no orphan."""
+    """Kill this process's descendants. Another run's local job, which a run or a session has submitted, is spared."""
     import psutil
 
-    ours = (None, psutil.Process().environ().get(local.MARK))
+    ours = (None, psutil.Process().environ().get(processes.MARK))
     for _ in range(100):
         descendants, spared, alive = psutil.Process().children(recursive=True), {but}, False
         for process in descendants:  # parents come before their children
-            with suppress(psutil.Error):
-                if process.pid == but or process.ppid() in spared or process.environ().get(local.MARK) not in ours:
+            with suppress(psutil.Error):  # it has ended meanwhile
+                if process.pid == but or process.ppid() in spared or process.environ().get(processes.MARK) not in ours:
                     spared.add(process.pid)
-            with suppress(psutil.Error):
+            with suppress(psutil.Error):  # it has ended meanwhile
                 if process.pid not in spared and process.status() != psutil.STATUS_ZOMBIE:
                     alive = True  # what it starts before it dies goes in the next pass
                     process.kill()

@@ -10,11 +10,16 @@ import tempfile
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
+from notebook_slurm.runtime.frames import without_ours
 from notebook_slurm.payload import cell_sources
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.states import OUT_OF_MEMORY
+from notebook_slurm import installation
+from notebook_slurm.lifecycle.messages import Failure
+from notebook_slurm.lifecycle.states import Cause
+from notebook_slurm.lifecycle.status import MORE_MEMORY_NEEDED
 
 _SAMPLE_SECONDS = 0.2
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -34,7 +39,7 @@ def nameless_file() -> int:
 
 
 class Postmortem:
-    """Made before the fork. The worker writes its stack to a file that the supervisor can read afterwards."""
+    """It is made before the fork. The worker writes its stack to a file that the supervisor can read afterwards."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -61,14 +66,15 @@ class Postmortem:
                 faulthandler.dump_traceback(self._last_seen, all_threads=True)
                 os.ftruncate(self._last_seen, os.lseek(self._last_seen, 0, os.SEEK_CUR))
 
-    def explain(self, code: int) -> dict[str, str]:
+    def explain(self, code: int) -> Failure:
+        """Return what to tell the user if the worker exited with this code and said nothing."""
         if code == -signal.SIGKILL and _kills_for_memory() != self._kills_before:
             stack = self._stack(self._last_seen, "Stack as its memory last grew")
-            return {"cause": OUT_OF_MEMORY, "traceback": stack}
-        cause = f"the process exited with status {code} before its work was done"
+            return Failure(MORE_MEMORY_NEEDED, stack, Cause.OUT_OF_MEMORY)
+        reason = f"the process exited with status {code} before its work was done"
         if code < 0:
-            cause = f"killed by signal {-code} ({signal.strsignal(-code)})"
-        return {"cause": cause, "traceback": self._stack(self._at_fault, "Stack at the fault")}
+            reason = f"killed by signal {-code} ({signal.strsignal(-code)})"
+        return Failure(reason, self._stack(self._at_fault, "Stack at the fault"))
 
     def _stack(self, file: int, title: str) -> str:
         main_thread = os.fsdecode(os.pread(file, 1 << 20, 0)).rpartition("(most recent call first)")[2]
@@ -77,8 +83,8 @@ class Postmortem:
 
 
 def parse_frames(dump: str, folder: RunFolder) -> list[traceback.FrameSummary]:
-    """One thread of faulthandler's, with its source lines, outermost first."""
-    if folder.cells.exists():
+    """Return the frames of one thread in faulthandler's dump, with their source lines, outermost first."""
+    with suppress(OSError):  # a script has no cells, and without the storage the frames only lack their source
         cell_sources.install(folder.cells)
     return [
         traceback.FrameSummary(source, int(line), name, line=linecache.getline(source, int(line)))
@@ -88,11 +94,3 @@ def parse_frames(dump: str, folder: RunFolder) -> list[traceback.FrameSummary]:
 
 def format_frames(frames: list[traceback.FrameSummary]) -> str:
     return "".join(traceback.StackSummary.from_list(without_ours(frames)).format())
-
-
-def is_ours(frame: traceback.FrameSummary) -> bool:
-    return frame.filename.startswith((str(Path(__file__).parents[2]) + os.sep, "<frozen runpy>"))
-
-
-def without_ours(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    return [frame for frame in frames if not is_ours(frame)] or frames

@@ -10,25 +10,25 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.runtime.leader.journal import Journal
-from notebook_slurm.runtime.supervisor.postmortem import format_frames, is_ours, nameless_file, parse_frames
+from notebook_slurm.runtime.frames import is_ours
+from notebook_slurm.runtime.supervisor.postmortem import format_frames, nameless_file, parse_frames
 from notebook_slurm.store.folder import RunFolder
 
 _SIGNAL = signal.SIGRTMIN + 8
 _MOST_PROCESSES = 16
 _PROCESS_SECONDS = 0.5
-_RANK_SECONDS = 15
+_LONGEST_TEXT = 1 << 18
 _WAITING = re.compile(r"/(threading|socket|multiprocessing/(queues|connection))\.py$")
 
 
 def _catches_the_signal(pid: int) -> bool:
-    """Forks of the worker do. Any other program would die of it."""
+    """Return True for forks of the worker. Any other program would die of the signal."""
     caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())
     return bool(caught and int(caught[1], 16) >> (_SIGNAL - 1) & 1)
 
 
 class Stacks:
-    """Made before the fork."""
+    """It is made before the fork, so that the worker and its supervisor share its file."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -63,7 +63,7 @@ class Stacks:
         import psutil
 
         text = ""
-        with self._taking, suppress(psutil.Error, OSError):
+        with self._taking, suppress(psutil.Error, OSError):  # a process may end while it is looked at
             text = "".join(self._threads(worker))
             alike: dict[str, int] = {}
             for child in psutil.Process(worker).children(recursive=True)[:_MOST_PROCESSES]:
@@ -73,33 +73,4 @@ class Stacks:
                         stack = "".join(self._threads(child.pid))
                         alike[stack] = alike.get(stack, 0) + 1
             text += "".join(f"{count} of its processes:\n{stack}" for stack, count in alike.items())
-        return text
-
-
-class StackRequests:
-    """The leader's side: it answers once every rank has, or says which has not."""
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._open: dict[str, tuple[float, dict[int, str]]] = {}
-
-    def begin(self, request: str) -> None:
-        self._open[request] = time.monotonic(), {}
-
-    def hear(self, request: str, rank: int, text: str) -> None:
-        if request in self._open:
-            self._open[request][1][rank] = text
-
-    def tick(self) -> None:
-        tasks = self._journal.history.submission.tasks
-        for request, (began, texts) in list(self._open.items()):
-            if len(texts) == tasks or time.monotonic() - began > _RANK_SECONDS:
-                del self._open[request]
-                alike: dict[str, list[str]] = {}
-                for rank in range(tasks):
-                    alike.setdefault(texts.get(rank, "  Its node does not answer.\n"), []).append(str(rank))
-                parts = (
-                    f"Rank {', '.join(ranks)} (most recent call last):\n{text or '  It has ended.'}"
-                    for text, ranks in alike.items()
-                )
-                self._journal("answer", id=request, value="\n".join(parts))
+        return text[:_LONGEST_TEXT]

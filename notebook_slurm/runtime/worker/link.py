@@ -7,22 +7,28 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from notebook_slurm.lifecycle import messages
+from notebook_slurm.lifecycle.events import Event, Memo, NextBatch, Note, Request
+from notebook_slurm.lifecycle.messages import AfterSave, CheckpointDetails, Gate, SaveOrder, ToWorker
+from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.runtime import network
 from notebook_slurm.runtime.task import Task, scratch_folder
-from notebook_slurm.runtime.wire import Message, Wire
-from notebook_slurm.runtime.worker.gates import Gates, Order
+from notebook_slurm.runtime.wire import Wire
+from notebook_slurm.runtime.worker.gates import Gates
 from notebook_slurm.store import checkpoints
 from notebook_slurm.store.folder import part_of, publish
-from notebook_slurm.store.history import History
-from notebook_slurm.store.metrics import MetricsWriter
+from notebook_slurm.store.history import StoredHistory
+from notebook_slurm.store.metrics import MetricsWriter, Progress
+from notebook_slurm.store.patience import patiently, storage_error_behind
 
 # Carries a user's signal to the main thread, where we see its handler return.
-_COURIER = signal.SIGRTMIN + 7
-END_OF_LOOP = "end of loop"
+_RUN_HANDLER = signal.SIGRTMIN + 7
+_LONGEST_NOTE = 10_000
 SHIELDED = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 
 current: "Link | None" = None  # None outside a job, and in processes that the work forks
@@ -37,7 +43,7 @@ class Stopped(BaseException):
 
 
 class Link:
-    def __init__(self, history: History, task: Task, wire: Wire) -> None:
+    def __init__(self, history: StoredHistory, task: Task, wire: Wire[ToWorker]) -> None:
         self.history = history
         self.folder = history.folder
         self.options = history.submission.options
@@ -51,17 +57,17 @@ class Link:
         self.resumes_from = checkpoints.location(self.folder, self.resumes) if self.resumes else None
         self.is_resumed = self.resumes is not None
         self.scratch = scratch_folder(self.attempt, task)
-        self.shared: dict[str, Any] = {}  # what any rank has shared
-        self.asked: queue.SimpleQueue[Message] = queue.SimpleQueue()  # requests that are the workload's to answer
+        self.shared: dict[str, str] = {}  # what any rank has shared
+        self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()  # those that are the workload's to answer
+        self.relayed: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # what other workers have sent to this one
         self.stopped = False
-        self.step = 0  # what `job.log` logs at
         self.counts_steps = False  # until a loop does, each `job.log` is a step
         self.send = wire.send
         self._wire = wire
         self._supervisor = os.getppid()
         self._gates = Gates()
-        self._verdicts: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._deliveries: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._after_save: queue.SimpleQueue[AfterSave] = queue.SimpleQueue()
+        self._deliveries: queue.SimpleQueue[messages.Deliver] = queue.SimpleQueue()
         self._received: Counter[str] = Counter()
         self._publishing: threading.Thread | None = None
 
@@ -73,7 +79,7 @@ class Link:
         # This is the first node, and only a connection from another can show its address.
         while network.FIRST_NODES_ADDRESS not in self.shared:
             time.sleep(0.01)
-        return str(self.shared[network.FIRST_NODES_ADDRESS])
+        return self.shared[network.FIRST_NODES_ADDRESS]
 
     def start(self) -> None:
         global current
@@ -81,12 +87,12 @@ class Link:
         # Started while the signals are blocked, so that they always wake the main thread.
         threading.Thread(target=self._listen, name="link", daemon=True).start()
         self.take_signals()
-        signal.signal(_COURIER, self._run_users_handler)
+        signal.signal(_RUN_HANDLER, self._run_users_handler)
         os.register_at_fork(after_in_child=self._leave)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def take_signals(self) -> None:
-        """In a forked child this only makes them harmless."""
+        """Have the signals passed on to the supervisor. In a forked child this only makes them harmless."""
         for number in SHIELDED:
             signal.signal(number, self._relay)
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -104,18 +110,20 @@ class Link:
 
     def _listen(self) -> None:
         for message in self._wire:
-            match message["type"]:
-                case "close":
-                    self.send("passes", passes=self._gates.close())
-                case "open":
-                    self._gates.open(message["orders"])
-                case "verdict":
-                    self._verdicts.put(message["verdict"])
-                case "share":
-                    self.shared[message["key"]] = message["value"]
-                case "ask":
-                    self.asked.put(message["request"])
-                case "deliver":
+            match message:
+                case messages.CloseGates():
+                    self.send(messages.GatesClosed(self._gates.close()))
+                case messages.OpenGates(orders):
+                    self._gates.open(orders)
+                case messages.GoOn(how):
+                    self._after_save.put(how)
+                case messages.Share(key, value):
+                    self.shared[key] = value
+                case messages.Ask(request):
+                    self.requests.put(request)
+                case messages.Relay(_, body):
+                    self.relayed.put(body)
+                case messages.Deliver():
                     self._deliver(message)
         os.kill(os.getpid(), signal.SIGKILL)  # with the leader gone, nothing more could be recorded
 
@@ -123,95 +131,116 @@ class Link:
         handler = signal.getsignal(number)
         return callable(handler) and handler not in (self._relay, signal.default_int_handler)
 
-    def _deliver(self, message: Message) -> None:
-        has_handler = self.has_users_handler(signal.Signals["SIG" + message["name"]])
-        self.send("delivered", id=message["id"], has_handler=has_handler)
-        if has_handler and not message["has_arrived"]:
+    def _deliver(self, message: messages.Deliver) -> None:
+        has_handler = self.has_users_handler(signal.Signals["SIG" + message.name])
+        self.send(messages.Delivered(message.id, has_handler))
+        if has_handler and not message.has_arrived:
             self._deliveries.put(message)
-            signal.pthread_kill(threading.main_thread().ident or 0, _COURIER)
+            signal.pthread_kill(threading.main_thread().ident or 0, _RUN_HANDLER)
 
     def _run_users_handler(self, *_: object) -> None:
         while not self._deliveries.empty():
             message = self._deliveries.get()
             try:
-                signal.raise_signal(signal.Signals["SIG" + message["name"]])
+                signal.raise_signal(signal.Signals["SIG" + message.name])
             finally:
-                self.send("handled", id=message["id"])
+                self.send(messages.Handled(message.id))
+
+    @cached_property
+    def step(self) -> int:
+        """The step at which `job.log` logs. Work that saves by itself goes on from where its last attempt got to."""
+        if self.attempt.number == 1 or not self.history.submission.save_signal:
+            return 0
+        patiently((progress := Progress(self.folder.metrics)).refresh)
+        return progress.step
 
     @cached_property
     def metrics(self) -> MetricsWriter:
-        """Rank 0's alone."""
+        """The writer of the run's metrics, which only rank 0 uses."""
         writer = MetricsWriter(self.folder.metrics)
-        # Work that saves by itself says at which step it logs, and so overwrites what it does again.
-        if self.attempt.number > 1 and "save_signal" not in self.options:
+        # Where work that saves by itself goes on from is not known, so nothing of its earlier attempts is dropped.
+        if self.attempt.number > 1 and not self.history.submission.save_signal:
             writer.rewind(self.attempt.resumes_step)
         return writer
 
     def announce_loop(self) -> None:
-        """From here on the work passes points where it can be saved."""
-        self.send("looping")
+        """Tell the leader that from here on the work passes points where it can be saved."""
+        self.send(messages.LoopBegan())
 
-    def share(self, key: str, value: object) -> None:
+    def share(self, key: str, value: str) -> None:
         self.shared[key] = value
-        self.send("share", key=key, value=value)
+        self.send(messages.Share(key, value))
+
+    def record(self, event: Event) -> None:
+        """Have the leader add an event to the run's history."""
+        self.send(messages.Report(event))
+
+    def note(self, text: str) -> None:
+        self.record(Note(text[:_LONGEST_NOTE]))
+
+    def remember(self, key: str, value: object) -> None:
+        """Keep a value that JSON can hold, for `recall` in later attempts."""
+        self.record(Memo(key, value))
+
+    def recall(self, key: str) -> Any:
+        return self.history.memos.get(key)
 
     def expected_batch(self) -> str | None:
         return self.history.next_batches.get((self.attempt.resumes or "", self.rank))
 
     def record_next_batch(self, checkpoint: str, digest: str) -> None:
-        self.send(
-            "record", record={"type": "next_batch", "checkpoint": checkpoint, "rank": self.rank, "digest": digest}
-        )
-
-    def recall(self, key: str) -> Any:
-        return self.history.memos.get(key)
-
-    def note(self, text: str) -> None:
-        self.send("record", record={"type": "note", "text": text})
-
-    def remember(self, key: str, value: object) -> None:
-        """For later attempts and the login side, as `History.memos`."""
-        self.send("record", record={"type": "memo", "key": key, "value": value})
+        self.record(NextBatch(checkpoint, self.rank, digest))
 
     def received(self, name: str) -> bool:
-        self._received.update(order["name"] for order in self._gates.pass_through("received"))
+        self._received.update(str(order.signal) for order in self._gates.pass_through(Gate.RECEIVED))
         return bool(self._received.pop(name, 0))
 
-    def save_order(self) -> Order | None:
-        """Called by every rank at each point where the work could be saved."""
-        return next(iter(self._gates.pass_through("step")), None)
+    def save_order(self) -> SaveOrder | None:
+        """Return the order to save, if one is due. Every rank calls this at each point where it could be saved."""
+        due = self._gates.pass_through(Gate.STEP)
+        return due[0].save if due else None
 
-    def save(self, order: Order, path: Path, write: Callable[[Path], object] | None, **about: Any) -> str:
-        """Do this rank's part of a save and return the verdict: "continue", "exit" or "stop".
+    def save_result(self, write: Callable[[], object]) -> None:
+        """Call `write` until the storage takes what it writes. All the work is done, so it is worth waiting for."""
+        patiently(write, on_first_failure=lambda error: self.note(f"waiting to save the result: {error}"))
+
+    def save(
+        self, order: SaveOrder, path: Path, write: Callable[[Path], object] | None, details: CheckpointDetails
+    ) -> AfterSave:
+        """Do this rank's part of a save, and return what the work is to do next.
 
         `write` fills the file that becomes `path`. It is None on a rank that has no file of its own.
         """
         self.flush()
-        part = part_of(path)
+        part, files = part_of(path), {}
 
-        def finish(error: OSError | RuntimeError | None) -> None:
-            try:
-                if error is None and write is not None:
-                    publish(part, path)
-                files = checkpoints.sizes(path) if error is None and (write or self.rank == 0) else {}
-            except OSError as late:
-                error, files = late, {}
-            part.unlink(missing_ok=True)
-            self.send("saved", order=order, name=path.name, files=files, error=_why(error), about=about)
-
-        error = None
-        try:
+        def write_part() -> None:
             if write is not None:
+                path.parent.mkdir(exist_ok=True)  # a purge takes an empty folder
                 write(part)
-        except (OSError, RuntimeError) as early:
-            error = early
-        if order["waits"]:
-            finish(error)
-            return self._verdicts.get()
+
+        def publish_part() -> None:
+            if write is not None:
+                publish(part, path)
+            if write is not None or self.rank == 0:
+                files.update(checkpoints.sizes(path))
+
+        def report(error: str | None) -> None:
+            with suppress(OSError):  # the leader removes what is left at the end of the attempt
+                part.unlink(missing_ok=True)
+            self.send(messages.PartSaved(order, path.name, files, error, details))
+
+        if order.cause is Cause.RESULT:
+            report(_error_of(lambda: self.save_result(lambda: (write_part(), publish_part()))))
+            return AfterSave.CONTINUE
+        error = _error_of(write_part)
+        if order.is_last:
+            report(error or _error_of(publish_part))
+            return self._after_save.get()
         # The file is whole in memory, so training need not wait for the disk.
-        self._publishing = threading.Thread(target=finish, args=[error], name="publish")
+        self._publishing = threading.Thread(target=lambda: report(error or _error_of(publish_part)), name="publish")
         self._publishing.start()
-        return "continue"
+        return AfterSave.CONTINUE
 
     def flush(self) -> None:
         if self._publishing:
@@ -220,9 +249,10 @@ class Link:
             self.metrics.flush()
 
 
-def _why(error: BaseException | None) -> str | None:
-    """torch.save reports a full disk as a RuntimeError of its own, with the real cause behind it."""
-    cause = error
-    while cause is not None and not isinstance(cause, OSError):
-        cause = cause.__context__
-    return None if error is None else str(cause or error)
+def _error_of(write: Callable[[], object]) -> str | None:
+    """Call `write`, and return why it failed if it did. torch.save reports a full disk as a RuntimeError."""
+    try:
+        write()
+    except (OSError, RuntimeError) as error:
+        return str(storage_error_behind(error) or error)
+    return None

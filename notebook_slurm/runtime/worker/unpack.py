@@ -3,6 +3,7 @@
 import gc
 import sys
 
+from notebook_slurm.store.patience import SERVER_FAULTS, patiently
 from notebook_slurm.payload import cell_sources, kernel_state, packing, versions
 from notebook_slurm.payload.data import devices
 from notebook_slurm.payload.packing import Payload
@@ -11,13 +12,13 @@ from notebook_slurm.store.folder import RunFolder
 
 
 def unpack(folder: RunFolder, placement: devices.Placement = devices.on_own_device) -> Payload:
-    differing = versions.differences(folder.read_spec().versions)
+    differing = versions.differences(patiently(folder.read_spec, only=SERVER_FAULTS).versions)
     if differing and link.current and link.current.rank == 0:
         link.current.note(differing)
     main = vars(sys.modules["__main__"])
-    cell_sources.install(folder.cells)
+    patiently(lambda: cell_sources.install(folder.cells), only=SERVER_FAULTS)
     try:
-        loaded = packing.load(folder, main, placement)
+        loaded = patiently(lambda: packing.load(folder, main, placement), only=SERVER_FAULTS)
     except Exception as error:
         if differing:
             error.add_note(f"The likely cause: {differing}.")

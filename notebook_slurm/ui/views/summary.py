@@ -4,17 +4,22 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from notebook_slurm.backends import followers
-from notebook_slurm.store import states
-from notebook_slurm.store.history import History
+from notebook_slurm.backends.awaited import Awaited
+from notebook_slurm.backends.table import backend_of
+from notebook_slurm.lifecycle.controls import refusal
+from notebook_slurm.lifecycle.kinds import Kind
+from notebook_slurm.lifecycle.states import FINAL, LIVE, WAITING, Action, Cause, State
+from notebook_slurm.lifecycle.status import JobState, JobView, Status
+from notebook_slurm.store.folder import RunFolder
+from notebook_slurm.store.history import StoredHistory
 from notebook_slurm.store.lines import is_empty, last_write
 from notebook_slurm.store.metrics import Progress
-from notebook_slurm.store.states import JobView, Status
 from notebook_slurm.ui.views import logs
 from notebook_slurm.ui.views.pending_reasons import in_plain_words
 
-ACTIONS = ("checkpoint", "requeue", "pause", "resume", "signal", "stacks", "stop", "cancel")
+_SHOWN_ACTIONS = [action for action in Action if action not in (Action.STOP_TRIAL, Action.UNKNOWN)]
 _QUIET_SECONDS = 60
+_FULL_DISK = "the disk that holds its folder is full, so the job cannot report. It waits five minutes for space"
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,8 @@ class Summary:
     name: str
     path: str
     created: float
-    state: str
+    state: State
+    cause: Cause
     reason: str
     traceback: str
     stale: str | None
@@ -34,7 +40,8 @@ class Summary:
     fraction: float | None
     where: str
     progress: str
-    kind: str
+    kind: Kind
+    can_save: bool
     quiet_seconds: float | None
     refusals: dict[str, str | None]  # why each control does not apply
 
@@ -54,109 +61,128 @@ def until(moment: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def _where(history: History, state: str) -> str:
+def _where(history: StoredHistory, state: State) -> str:
     submission, attempt = history.submission, history.attempt
     parts = ["local: on this machine, without Slurm" if submission.local else f"job {submission.job_id}"]
     if submission.session:
         parts.insert(0, f"in {Path(submission.session).name}")
     if len(history.attempts) > 1:
         parts.append(f"attempt {len(history.attempts)}")
-    if attempt and state == "running" and not submission.local:
+    if attempt and state is State.RUNNING and not submission.local:
         parts.append(attempt.nodes)
-    if submission.gpus or (submission.tasks > 1 and history.spec.kind != "tune"):
+    if submission.gpus or (submission.tasks > 1 and history.traits.tasks_are_ranks):
         parts.append(counted(submission.gpus, "GPU") if submission.gpus else counted(submission.tasks, "task"))
-    if attempt and attempt.deadline and state == "running":
+    if attempt and attempt.deadline and state is State.RUNNING:
         whole = span(round((attempt.deadline - attempt.time) / 60) * 60 or attempt.deadline - attempt.time)
-        parts.append(f"{until(attempt.deadline)} left" + f" of {whole}" * (not submission.session))
+        left = f"{until(attempt.deadline)} left"
+        parts.append(left if submission.session else f"{left} of {whole}")
     return " · ".join(parts)
 
 
-def _activity(history: History) -> str:
-    """Of a session that is running."""
-    activity, attempt = history.memos.get("activity"), history.attempts[-1]
-    if "closed" in history.memos:
-        return f"ending: {history.memos['closed']}"
+def _activity(history: StoredHistory) -> str:
+    """Return what a running session is doing."""
+    activity, attempt = history.session.activity, history.attempts[-1]
+    if history.session.closed_because:
+        return f"ending: {history.session.closed_because}"
     parts = ["importing the libraries"]
-    if activity and activity["attempt"] == attempt.number:
-        parts = [f"running {activity['running']}" if activity["running"] else "idle"]
-        parts += [f"{activity['waiting']} waiting"] * bool(activity["waiting"])
-        parts += [f"frees its nodes if unused for {until(activity['frees_at'])} more"] if activity["frees_at"] else []
-    return ", ".join([*parts, f"{until(attempt.deadline)} left"] if attempt.deadline else parts)
+    if activity and activity.attempt == attempt.number:
+        parts = [f"running {activity.running}" if activity.running else "idle"]
+        if activity.waiting:
+            parts.append(f"{activity.waiting} waiting")
+        if activity.frees_at:
+            parts.append(f"frees its nodes if unused for {until(activity.frees_at)} more")
+    if attempt.deadline:
+        parts.append(f"{until(attempt.deadline)} left")
+    return ", ".join(parts)
 
 
-def _waiting(history: History, job: JobView | None) -> str:
-    if awaited := followers.awaited(history):
-        run, state = awaited
-        way_on = {"gone": ", so it will not start"}.get(
-            state, "; resume that, or cancel this" * (state in states.FINAL)
-        )
-        return f"waiting for {run}, which {'has' if state == 'failed' else 'is'} {state}{way_on}"
-    if history.submission.session:
-        has_begun = not is_empty(history.submission.job_of(history.folder)[0].events)
-        if has_begun or job is None or job.state != "PENDING":
-            return "waiting its turn in the session" if has_begun else "waiting for its session to start"
-    if job is None or job.state != "PENDING":
-        return "its nodes are starting" if job and job.state == "CONFIGURING" else ""
+def _waiting_for_run(blocker: Awaited) -> str:
+    if blocker.state is None:
+        return f"waiting for {blocker.id}, which is gone, so it will not start"
+    text = f"waiting for {blocker.id}, which {'has' if blocker.state is State.FAILED else 'is'} {blocker.state}"
+    return f"{text}; resume that, or cancel this" if blocker.state in FINAL else text
+
+
+def _waiting(history: StoredHistory, job: JobView | None, blocker: Awaited | None) -> str:
+    if blocker:
+        return _waiting_for_run(blocker)
+    if session := history.submission.session:
+        if not is_empty(RunFolder(Path(session)).events):
+            return "waiting its turn in the session"
+        if job is None or job.state is not JobState.PENDING:
+            return "waiting for its session to start"
+    if job is None or job.state is not JobState.PENDING:
+        return "its nodes are starting" if job and job.state is JobState.CONFIGURING else ""
     reason, wait = in_plain_words(job.reason), (job.start or 0) - time.time()
     if wait <= 5:
         return reason
     return f"{reason}; Slurm expects it to start in {until(job.start or 0)}"
 
 
-def _quiet_seconds(history: History, progress: Progress) -> float | None:
-    """For how long a running attempt has logged and printed nothing, once that is worth saying."""
+def _quiet_seconds(history: StoredHistory, progress: Progress) -> float | None:
+    """Return for how long a running attempt has logged and printed nothing, once that is worth saying."""
     attempt = history.attempt
     if (
         attempt is None
-        or history.spec.kind == "session"
+        or history.traits.hosts_runs
         or time.time() - max(attempt.time, progress.time) < _QUIET_SECONDS
     ):
         return None
     files = [history.folder.trials, history.folder.displays, *map(history.folder.log, logs.ranks(history))]
-    quiet = time.time() - max(attempt.time, progress.time, last_write(*files))
+    try:
+        quiet = time.time() - max(attempt.time, progress.time, last_write(*files))
+    except OSError:  # then it is not known to be quiet
+        return None
     return quiet if quiet >= _QUIET_SECONDS else None
 
 
-def _progress(metrics: Progress, state: str, since: float) -> tuple[float | None, str]:
+def _progress(metrics: Progress, state: State, since: float) -> tuple[float | None, str]:
     progress, step = metrics.latest, metrics.step
     epoch, epochs, steps = (progress.get(key) for key in ("epoch", "total_epochs", "total_steps"))
     fraction = step / steps if steps else (epoch - 1) / epochs if epoch and epochs else None
     parts = [f"epoch {epoch}" + (f"/{epochs}" if epochs else "")] if epoch else []
     if progress.get("unit") == "trial":
         ended = f"{step:,} of {steps:,}" if steps else f"{step:,}"
-        return 1.0 if state == "completed" else fraction, f"{ended} trials ended"
+        return 1.0 if state is State.COMPLETED else fraction, f"{ended} trials ended"
     if progress:
         parts.append(f"step {step:,}" + (f"/{steps:,}" if steps else ""))
-    if state == "running" and (speed := metrics.steps_per_second(since)):
+    if state is State.RUNNING and (speed := metrics.steps_per_second(since)):
         parts.append(f"{speed:,.0f} it/s" if speed >= 10 else f"{speed:.2g} it/s")
         if steps:
             parts.append(f"done in {span((steps - step) / speed)}")
-    return 1.0 if state == "completed" else fraction and min(fraction, 1.0), " · ".join(parts)
+    return 1.0 if state is State.COMPLETED else fraction and min(fraction, 1.0), " · ".join(parts)
+
+
+def _why_stale(history: StoredHistory, progress: Progress, known: str | None) -> str | None:
+    is_silent = time.time() - progress.time > 2
+    return known or (_FULL_DISK if is_silent and history.folder.is_on_full_disk else None)
 
 
 def summarise(
-    history: History,
+    history: StoredHistory,
     status: Status,
     job: JobView | None,
     stale: str | None,
     metrics: Progress,
+    blocker: Awaited | None,
 ) -> Summary:
     fraction, progress = _progress(metrics, status.state, history.attempt.time if history.attempt else 0)
-    waiting = _waiting(history, job) if status.state in ("pending", "requeuing") else ""
-    if history.spec.kind == "session":
-        fraction, waiting = None, _activity(history) if status.state == "running" else waiting
+    waiting = _waiting(history, job, blocker) if status.state in WAITING else ""
+    if history.traits.hosts_runs:
+        fraction, waiting = None, _activity(history) if status.state is State.RUNNING else waiting
     return Summary(
         id=history.folder.id,
         name=history.spec.name,
         path=str(history.folder.path),
         created=history.spec.created,
         state=status.state,
+        cause=status.cause,
         reason="; ".join(filter(None, (status.reason, waiting))),
         traceback=status.traceback,
-        stale=stale if status.state in states.LIVE else None,
+        stale=_why_stale(history, metrics, stale) if status.state in LIVE else None,
         local=history.submission.local,
         job_id=history.submission.job_id,
         attempt=max(len(history.attempts), 1),
@@ -164,7 +190,8 @@ def summarise(
         fraction=fraction,
         where=_where(history, status.state),
         progress=progress,
-        quiet_seconds=_quiet_seconds(history, metrics) if status.state == "running" else None,
+        quiet_seconds=_quiet_seconds(history, metrics) if status.state is State.RUNNING else None,
         kind=history.spec.kind,
-        refusals={action: states.refusal(history, status.state, action) for action in ACTIONS},
+        can_save=history.can_save,
+        refusals={action.value: refusal(history, status, action) for action in _SHOWN_ACTIONS},
     )
