@@ -1,4 +1,4 @@
-"""The environment that a job gets, and the part of it that may be written down."""
+"""Chooses the environment variables that a job gets, and those of them that may be written to its folder."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from notebook_slurm.config.options import Options
 from notebook_slurm.store.folder import Spec
 
 # They describe the kernel, its server, or the job that the kernel runs in.
-_NEVER = re.compile(
+_NEVER_INHERITED = re.compile(
     r"""(SLURMD?|SRUN|SALLOC|PMIX?|SUBMITIT|NBSLURM|TORCHELASTIC|JUPYTERHUB|JPY)_.*
     |JUPYTER_.*(TOKEN|SECRET|PASSWORD).*|CONFIGPROXY_AUTH_TOKEN|WANDB_(_)?SERVICE|PYDEVD_.*
     |(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)
@@ -22,16 +22,16 @@ _SRUN_DEFAULTS = re.compile(
     |PMIX_MCA_\w+""",
     re.VERBOSE,
 )
-# The same, except that in a job Slurm sets these too, to describe that job.
+# These are defaults for srun too, but inside a job Slurm sets them itself, to describe that job.
 _SRUN_DEFAULTS_OUTSIDE_A_JOB = re.compile(
     r"SLURM_(ACCOUNT|CPU_BIND|MEM_BIND|HINT|DISTRIBUTION|NETWORK|THREADS_PER_CORE|UMASK|(CPU|GPU|ACCTG)_FREQ(_REQ)?)"
 )
-# How a host reaches the controller. A node's way may not be a login node's, so whoever submits supplies these.
-_OF_THE_SUBMITTING_HOST = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-_OF_THIS_HOST = re.compile(
+# These tell a host how to reach the controller. That may differ between hosts, so whoever submits supplies them.
+_CONTROLLER_ACCESS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_HOST_SPECIFIC = re.compile(
     r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|XDG_RUNTIME_DIR|HOSTNAME"
 )
-_OF_THIS_ALLOCATION = re.compile(r"TE?MP(DIR)?|(OMP|MKL|OPENBLAS)_NUM_THREADS|ENVIRONMENT")
+_ALLOCATION_SPECIFIC = re.compile(r"TE?MP(DIR)?|(OMP|MKL|OPENBLAS)_NUM_THREADS|ENVIRONMENT")
 # sbatch lets its variables overrule the script, so only these stay, and only where the option is not set.
 _SBATCH_DEFAULTS = {
     "SBATCH_ACCOUNT": "account",
@@ -66,15 +66,15 @@ def inherited(local: bool) -> dict[str, str]:
     """Return this process's environment, as a job should get it."""
     ours = dict(os.environ)
     leaves_a_job = "SLURM_JOB_ID" in ours and not local
-    dropped, kept_anyway = [_NEVER], []
+    dropped, kept_anyway = [_NEVER_INHERITED], []
     if not local:
-        dropped.append(_OF_THIS_HOST)
+        dropped.append(_HOST_SPECIFIC)
         kept_anyway.append(_SRUN_DEFAULTS)
         # torch sets this itself, from this host's TMPDIR, as soon as it has made an optimizer.
         if os.path.basename(ours.get("TORCHINDUCTOR_CACHE_DIR", "")).startswith("torchinductor_"):
             del ours["TORCHINDUCTOR_CACHE_DIR"]
     if leaves_a_job:
-        dropped.append(_OF_THIS_ALLOCATION)
+        dropped.append(_ALLOCATION_SPECIFIC)
         ours = _without_paths_in(_folders_of_the_kernels_job(), ours)
     elif not local:
         kept_anyway.append(_SRUN_DEFAULTS_OUTSIDE_A_JOB)
@@ -82,7 +82,7 @@ def inherited(local: bool) -> dict[str, str]:
     def is_wanted(name: str) -> bool:
         return any(each.fullmatch(name) for each in kept_anyway) or not any(each.fullmatch(name) for each in dropped)
 
-    tokens = {value for name, value in ours.items() if _NEVER.fullmatch(name) and "TOKEN" in name and value}
+    tokens = {value for name, value in ours.items() if _NEVER_INHERITED.fullmatch(name) and "TOKEN" in name and value}
     return {
         name: value
         for name, value in ours.items()
@@ -98,7 +98,7 @@ def recordable(environment: Mapping[str, str]) -> tuple[dict[str, str], list[str
 
 def for_job(spec: Spec, options: Options) -> dict[str, str]:
     """Return the recorded environment, with its secrets and its way to Slurm taken from whoever submits."""
-    from_here = [*spec.withheld, *wrapper.secrets_used(options, spec.withheld), *_OF_THE_SUBMITTING_HOST]
+    from_here = [*spec.withheld, *wrapper.secrets_used(options, spec.withheld), *_CONTROLLER_ACCESS]
     environment = {name: value for name, value in spec.environment.items() if name not in from_here}
     environment |= {name: os.environ[name] for name in from_here if name in os.environ}
     return {
@@ -109,7 +109,7 @@ def for_job(spec: Spec, options: Options) -> dict[str, str]:
 
 
 def for_commands() -> dict[str, str]:
-    """Return the environment for squeue and its kin, whose variables would filter and reformat what they print."""
+    """Return the environment for Slurm's commands, without the variables that filter or reformat their output."""
     filters = ("SQUEUE_", "SCANCEL_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(filters)}
     return kept | {"SLURM_TIME_FORMAT": "%s"}

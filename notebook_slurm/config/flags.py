@@ -1,4 +1,4 @@
-"""Options as words on a line, spelt as sbatch spells them."""
+"""Parses options from a command line or a magic's line, where they are spelt as sbatch spells them."""
 
 import re
 from collections import deque
@@ -16,6 +16,7 @@ def _is_flag(word: str) -> bool:
 
 
 def _name_and_value(word: str) -> tuple[str, str | None]:
+    """Split `--name=value` or `-Nvalue` into the option's name and its value, which is None if absent."""
     if word.startswith("--"):
         name, equals, value = word[2:].partition("=")
         return name.replace("-", "_"), value if equals else None
@@ -34,18 +35,19 @@ def parse(
     expand: Callable[[str, str], object] = lambda name, value: value,
     options_first: bool = False,
 ) -> tuple[list[str], Options, set[str]]:
-    """The other words, the options, and which of the caller's own `switches` were given.
+    """Return the words that are not options, the options, and which of the caller's `switches` were given.
 
-    The caller's `own` options take a value, which is returned among the others unchecked.
-    With `options_first`, everything from the first other word on is left as it is.
+    `own` names options that only the caller knows. They take a value, which is returned among the options, unchecked.
+    `expand` gets each option's name and its value as typed, and returns the value to use. With `options_first`,
+    everything from the first word that is not an option is left as it is, as a script's arguments must be.
     """
-    waiting = deque(words)
+    remaining = deque(words)
     others: list[str] = []
     given: dict[str, object] = {}
     setup: list[str] = []
-    switched: set[str] = set()
-    while waiting:
-        word = waiting.popleft()
+    given_switches: set[str] = set()
+    while remaining:
+        word = remaining.popleft()
         if word.startswith(_DASHES) and not (options_first and others):
             raise UsageError(f"{word} starts with a dash, as pasted text may; type two hyphens: --{word[1:]}.")
         if not _is_flag(word) or (options_first and others):
@@ -55,22 +57,26 @@ def parse(
         if name in switches:
             if value is not None:
                 raise UsageError(f"{flag(name)} takes no value.")
-            switched.add(name)
+            given_switches.add(name)
             continue
         parser = None if name in own else options.PARSERS[options.known(name, spell=flag, also=own)]
         if value is None and parser in (values.switch, values.switch_or_text):
-            given[name] = waiting.popleft() if waiting and waiting[0].lower() in ("true", "false") else True
+            has_value = remaining and remaining[0].lower() in ("true", "false")
+            given[name] = remaining.popleft() if has_value else True
             continue
-        if value is None and (not waiting or (_is_flag(waiting[0]) and parser is not values.words)):
-            raise UsageError(f"{flag(name)} needs a value.")
+        if value is None:
+            # The value of sbatch_args or srun_args looks like a flag itself.
+            if not remaining or (_is_flag(remaining[0]) and parser is not values.words):
+                raise UsageError(f"{flag(name)} needs a value.")
+            value = remaining.popleft()
         earlier = given.get(name, "")
-        given[name] = expand(name, waiting.popleft() if value is None else value)
-        if parser is values.memory and waiting and re.fullmatch(r"[KMGT]i?B", waiting[0]):
-            given[name] = f"{given[name]}{waiting.popleft()}"
-        if parser is values.words:  # it may be repeated
+        given[name] = expand(name, value)
+        if parser is values.memory and remaining and re.fullmatch(r"[KMGT]i?B", remaining[0]):
+            given[name] = f"{given[name]}{remaining.popleft()}"  # it was typed as "32 GB"
+        if parser is values.words:  # repeating one of these adds to it
             given[name] = f"{earlier} {options.parse({name: given[name]}, spell=flag)[name]}".strip()
-        if name == "setup":
+        if name == "setup":  # each repetition adds lines
             setup += options.parse({name: given[name]}, spell=flag)[name] or []
             given[name] = setup
     unchecked = {name: given.pop(name) for name in own if name in given}
-    return others, options.parse(given, spell=flag) | unchecked, switched
+    return others, options.parse(given, spell=flag) | unchecked, given_switches

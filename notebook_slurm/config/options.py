@@ -1,14 +1,15 @@
-"""Every option's name and kind of value, and how layers of options combine."""
+"""Lists every option with the parser of its value, and combines layers of options."""
 
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from notebook_slurm.config import values
 from notebook_slurm.errors import UsageError, did_you_mean
 
 Options = dict[str, Any]
 Parser = Callable[[object], object]
+Value = TypeVar("Value")
 
 
 def _each(names: str, parser: Parser) -> dict[str, Parser]:
@@ -39,6 +40,7 @@ SBATCH: dict[str, Parser] = {
         values.text,
     ),
 }
+# These options are notebook-slurm's own.
 OURS: dict[str, Parser] = {
     **_each("name profile root ckpt_path python", values.text),
     **_each("local check dry_run lift_requeue_hold session", values.switch),
@@ -70,6 +72,7 @@ SHORT = dict(
     m=distribution N=nodes n=ntasks O=overcommit o=output p=partition q=qos S=core_spec s=oversubscribe
     t=time W=wait w=nodelist x=exclude""".split()  # noqa: SIM905
 )
+# These options of sbatch cannot be set. Each comes with what to do instead.
 REFUSED = {
     **dict.fromkeys(("output", "error", "open_mode"), "logs go to the run's folder; read them with run.logs()"),
     **dict.fromkeys(
@@ -83,23 +86,26 @@ REFUSED = {
     "array": "ns.map makes an array",
     "test_only": "use dry-run",
 }
-_WE_MUST_KNOW = {"nodes", "ntasks", "ntasks_per_node", "gpus", "gpus_per_node", "gpus_per_task", "clusters", "chdir"}
+# The job script depends on these, so they must be given as options and not in sbatch_args or srun_args.
+_NOT_IN_EXTRA_ARGS = {"nodes", "ntasks", "ntasks_per_node", "gpus", "gpus_per_node", "gpus_per_task", "clusters", "chdir"}
 MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
-# Ways to say one thing: a later layer that uses any of them replaces them all.
-_RIVALS = (
+_GPU_OPTIONS = ("gpus", "gpus_per_node", "gpus_per_task")
+# Each group holds ways to say one thing. A later layer that uses any of them replaces them all.
+_ALTERNATIVES = (
     MEMORY,
     ("ntasks", "ntasks_per_node"),
     ("cpus_per_task", "cpus_per_gpu"),
-    ("gpus", "gpus_per_node", "gpus_per_task"),
+    _GPU_OPTIONS,
     ("requeue", "no_requeue"),
 )
 
 
 def flag(name: str) -> str:
+    """Return an option's name as it is typed on a command line."""
     return "--" + name.replace("_", "-")
 
 
-def _what_may_be_meant(name: str, spell: Callable[[str], str], also: Iterable[str]) -> str:
+def _hint_for_unknown(name: str, spell: Callable[[str], str], also: Iterable[str]) -> str:
     for_plugins = (
         f" An option of one of your site's plugins goes in {spell('sbatch_args')} or {spell('srun_args')}:"
         f" {spell('sbatch_args')}='{flag(name)}=VALUE'."
@@ -110,28 +116,35 @@ def _what_may_be_meant(name: str, spell: Callable[[str], str], also: Iterable[st
     return nearest or f" Options are sbatch's, in full, and {', '.join(map(spell, OURS))}.{for_plugins}"
 
 
-def _require_not_ours(option: str, words: str, spell: Callable[[str], str]) -> None:
+def _check_extra_args(option: str, words: str, spell: Callable[[str], str]) -> None:
     """Refuse extra words for Slurm that would change, behind our back, what the job is or where it writes."""
     for word in shlex.split(words):
         name = word[2:].partition("=")[0].replace("-", "_") if word.startswith("--") else SHORT.get(word[1:2], "")
         if word.startswith("-") and name in REFUSED:
             raise UsageError(f"{word} cannot go in {spell(option)}: {REFUSED[name]}.")
-        if word.startswith("-") and name in _WE_MUST_KNOW:
+        if word.startswith("-") and name in _NOT_IN_EXTRA_ARGS:
             raise UsageError(f"{word} cannot go in {spell(option)}; give it as the option {spell(name)}.")
 
 
 def known(name: str, where: str = "", spell: Callable[[str], str] = str, also: Iterable[str] = ()) -> str:
-    """The option's name with underscores, if there is such an option."""
+    """Return the option's name with underscores, or raise UsageError if there is no such option.
+
+    For the message, `where` says where it was set, `spell` writes a name as it is typed there, and `also` holds more
+    names that may have been meant.
+    """
     name = name.removeprefix("--").replace("-", "_")
     if name in REFUSED:
         raise UsageError(f"{spell(name)}{where} cannot be set: {REFUSED[name]}.")
     if name not in PARSERS:
-        raise UsageError(f"Unknown option {spell(name)}{where}.{_what_may_be_meant(name, spell, also)}")
+        raise UsageError(f"Unknown option {spell(name)}{where}.{_hint_for_unknown(name, spell, also)}")
     return name
 
 
 def parse(given: Mapping[str, object], where: str = "", spell: Callable[[str], str] = str) -> Options:
-    """Checked values in one spelling. None stays, and unsets the option in earlier layers."""
+    """Check the options, and return them in their standard spelling.
+
+    A value of None is kept, since it unsets the option in earlier layers. `where` and `spell` are as for `known`.
+    """
     options: Options = {}
     for typed, value in given.items():
         name = known(typed, where, spell)
@@ -142,16 +155,16 @@ def parse(given: Mapping[str, object], where: str = "", spell: Callable[[str], s
         except OverflowError:
             raise UsageError(f"{spell(name)}{where} is too large.") from None
     for name in options.keys() & {"sbatch_args", "srun_args"}:
-        _require_not_ours(name, options[name] or "", spell)
-    for rivals in _RIVALS:
-        used = [spell(name) for name in rivals if options.get(name) is not None]
-        if len(used) > 1 and "ntasks" not in rivals:
+        _check_extra_args(name, options[name] or "", spell)
+    for alternatives in _ALTERNATIVES:
+        used = [spell(name) for name in alternatives if options.get(name) is not None]
+        if len(used) > 1 and "ntasks" not in alternatives:
             raise UsageError(f"{' and '.join(used)}{where} say the same thing in two ways; keep one.")
     return options
 
 
 def split_gres(gres: str) -> tuple[str | None, str | None]:
-    """`gpu:a100:2,nvme:1` as the GPUs per node, `a100:2`, and the rest."""
+    """Split a `gres` such as `gpu:a100:2,nvme:1` into the GPUs per node, `a100:2`, and the rest, `nvme:1`."""
     gpus, others = None, []
     for item in filter(None, gres.split(",")):
         kind, *details = item.split(":")
@@ -164,23 +177,23 @@ def split_gres(gres: str) -> tuple[str | None, str | None]:
 
 def asks_for_gpus(options: Options) -> bool:
     by_gres = split_gres(options.get("gres") or "")[0]
-    return by_gres is not None or any(name in options for name in _RIVALS[3])
+    return by_gres is not None or any(name in options for name in _GPU_OPTIONS)
 
 
 def combine(*layers: Options) -> Options:
-    """Later layers win."""
+    """Merge layers of options, of which later ones win, and leave out those that end up as None."""
     combined: Options = {}
     for layer in layers:
-        replaced = {name for rivals in _RIVALS if layer.keys() & rivals for name in rivals}
+        replaced = {name for alternatives in _ALTERNATIVES if layer.keys() & alternatives for name in alternatives}
         if asks_for_gpus(layer):
-            replaced.update(_RIVALS[3])
+            replaced.update(_GPU_OPTIONS)
             combined["gres"] = split_gres(combined.get("gres") or "")[1]
         combined = {name: value for name, value in combined.items() if name not in replaced} | layer
     return {name: value for name, value in combined.items() if value is not None}
 
 
-def checked(name: str, value: object, parser: Parser) -> Any:
-    """For an argument that is not among the options."""
+def checked(name: str, value: object, parser: Callable[[object], Value]) -> Value | None:
+    """Parse an argument that is not an option, and raise UsageError if it is wrong. None stays None."""
     try:
         return None if value is None else parser(value)
     except ValueError as error:
@@ -188,6 +201,7 @@ def checked(name: str, value: object, parser: Parser) -> Any:
 
 
 def signal_name(value: object) -> str:
+    """Return the name, without SIG, of a signal that the user may send, or raise UsageError."""
     try:
         return values.signal_name(value)
     except ValueError as error:

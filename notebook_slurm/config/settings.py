@@ -1,4 +1,4 @@
-"""Defaults and profiles from files, the environment and `%slurm_config`."""
+"""Reads default options and profiles from settings files, the environment and `%slurm_config`."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import platformdirs
 
-from notebook_slurm.config import options
+from notebook_slurm.config import options, values
 from notebook_slurm.config.options import Options
 from notebook_slurm.errors import UsageError, did_you_mean, warn
 from notebook_slurm.store import index
@@ -27,20 +27,22 @@ _HARMLESS = (options.SBATCH.keys() - {"container", "chdir", "bb", "bbf", "mail_u
     *("name", "profile", "max_epochs", "max_steps", "checkpoint_every", "max_requeues", "save_grace", "save_signal"),
     *("ray_timeout", "idle_timeout", "lift_requeue_hold", "interface"),
 }
+_FIXED_AT_SUBMISSION = {"name", "root", "dry_run", "check", "ckpt_path", "chdir", "after"}
 
-Layer = tuple[str, Options]  # where it was set, and what
+Layer = tuple[str, Options]  # where some options were set, and those options
 kernel_defaults: Options = {}
 _inherited: ContextVar[tuple[Layer, ...]] = ContextVar("inherited", default=())
 
 
-def _standing_files() -> list[Path]:
+def _system_and_user_files() -> list[Path]:
     return [folder / FILE_NAME for folder in (Path("/etc"), Path(sys.prefix, "etc"), platformdirs.user_config_path())]
 
 
 def files() -> list[Path]:
-    notebook = Path(index.notebook())  # which still gives its folder after a %cd
+    """Return the paths at which a settings file may lie. Later ones win."""
+    notebook = Path(index.notebook())  # unlike the working directory, this stays the same after a %cd
     beside = notebook.parent if notebook.is_absolute() and notebook.is_file() else Path.cwd()
-    return list(dict.fromkeys([*_standing_files(), beside / FILE_NAME]))
+    return list(dict.fromkeys([*_system_and_user_files(), beside / FILE_NAME]))
 
 
 def _parse(path: Path) -> tuple[Options, dict[str, Options]]:
@@ -68,18 +70,18 @@ def _parse(path: Path) -> tuple[Options, dict[str, Options]]:
 
 
 def _is_trusted(path: Path) -> bool:
-    """An admin chose the other files' places. Beside a notebook in a shared folder, anyone may have put one."""
-    if path in _standing_files():
+    """Return whether the file may set any option. In a shared folder, anyone may have put one by a notebook."""
+    if path in _system_and_user_files():
         return True
     owners, mode = {path.lstat().st_uid, path.stat().st_uid}, path.stat().st_mode
     return owners <= {os.getuid(), 0} and not mode & stat.S_IWOTH
 
 
 @functools.cache
-def _say_once_what_is_ignored(path: Path, names: tuple[str, ...]) -> None:
+def _warn_once_of_ignored(path: Path, names: tuple[str, ...]) -> None:
     warn(
         f"{path} can be changed by another user, so these of its settings are ignored: {', '.join(names)}."
-        f" If you trust them, copy them to {_standing_files()[-1]}."
+        f" If you trust them, copy them to {_system_and_user_files()[-1]}."
     )
 
 
@@ -89,7 +91,7 @@ def _read(path: Path) -> tuple[Options, dict[str, Options]]:
     every_layer = [defaults, *profiles.values()]
     risky = sorted({name for layer in every_layer for name in layer} - _HARMLESS)
     if risky and not _is_trusted(path):
-        _say_once_what_is_ignored(path, tuple(risky))
+        _warn_once_of_ignored(path, tuple(risky))
         for layer, name in itertools.product(every_layer, risky):
             layer.pop(name, None)
     return defaults, profiles
@@ -100,13 +102,16 @@ def profile_names() -> list[str]:
 
 
 def _cluster_from_environment() -> Options:
-    """Some sites make their users set this. A list of names, or "all", is meant for squeue."""
+    """Return the cluster that Slurm's variables name. Some sites make their users set them."""
     name = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
-    return {"clusters": name} if re.fullmatch(r"[\w.-]+", name) and name != "all" else {}
+    try:
+        return {"clusters": values.single_name(name)}
+    except ValueError:  # it is not set, or holds a list or "all", which is meant for squeue
+        return {}
 
 
 def layers(*calls: Layer) -> list[Layer]:
-    """Every layer, weakest first. The chosen profile stands just below the layer that chose it."""
+    """Return every layer of options, weakest first. A profile stands just below the layer that chose it."""
     found: list[Layer] = [("built in", options.DEFAULTS), ("Slurm's variables", _cluster_from_environment())]
     profiles: dict[str, list[Layer]] = {}
     for path in files():
@@ -133,7 +138,10 @@ def layers(*calls: Layer) -> list[Layer]:
 
 @contextmanager
 def inheriting(source: str, inherited: Options) -> Iterator[None]:
-    """Meanwhile these stand above the settings and below the call, as a session's or a fork's parent's do."""
+    """Within the block, rank these options above the settings and below the call.
+
+    This is how a run gets the options of its session, and a fork those of its parent.
+    """
     token = _inherited.set((*_inherited.get(), (source, inherited)))
     try:
         yield
@@ -142,26 +150,28 @@ def inheriting(source: str, inherited: Options) -> Iterator[None]:
 
 
 def resolve(call: Options) -> Options:
+    """Return the call's options, combined with the defaults from every other layer."""
     return options.combine(*(layer for _, layer in layers(("the call", call))))
 
 
 def changed(current: Options, changes: Options) -> Options:
-    """A run's options after `requeue` or `resume`. Of today's settings, only a profile named now applies."""
-    for name in changes.keys() & {"name", "root", "dry_run", "check", "ckpt_path", "chdir", "after"}:
-        raise UsageError(f"{name} cannot be changed once a run is submitted.")
+    """Return a run's options after `requeue` or `resume`. Of the settings, only a profile named now applies."""
+    if fixed := sorted(changes.keys() & _FIXED_AT_SUBMISSION):
+        raise UsageError(f"{fixed[0]} cannot be changed once a run is submitted.")
     found = layers(("the call", changes)) if changes.get("profile") else []
     profile = [layer for where, layer in found if where.startswith("profile ")]
     return options.combine(options.DEFAULTS, options.combine(current, *profile, changes))
 
 
 def expanded(name: str, path: str) -> str:
-    """With `~` and the environment's variables filled in."""
+    """Return the path with `~` and environment variables filled in. `name` is its option, for the message."""
     if "$" in (filled := os.path.expandvars(path)):
         raise UsageError(f"{name} is {path}, but that variable is not set here.")
     return os.path.expanduser(filled)
 
 
 def root(resolved: Options) -> Path:
+    """Return the folder that holds the runs' folders."""
     return Path(expanded("root", str(resolved.get("root", options.DEFAULTS["root"])))).resolve()
 
 

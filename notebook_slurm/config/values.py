@@ -1,10 +1,12 @@
-"""Option values as people type them. Each parser raises ValueError saying what it takes."""
+"""Parses option values as people type them.
+
+A parser that refuses a value raises ValueError with a phrase that completes the sentence "The option takes ...".
+"""
 
 import math
 import re
 import shlex
 import signal
-from contextlib import suppress
 from datetime import datetime, timedelta
 
 _NUMBER = r"\d+(?:\.\d+)?"
@@ -20,7 +22,7 @@ _UNSENDABLE = (signal.SIGTERM, signal.SIGUSR2, signal.SIGKILL, signal.SIGSTOP)
 
 
 def seconds(value: object) -> float:
-    """sbatch's time formats, in which a bare number is minutes, or `1h30m`."""
+    """Return the seconds in a time such as `1h30m`, or in one of sbatch's formats, where a bare number is minutes."""
     if isinstance(value, timedelta) and value >= timedelta(0):
         return value.total_seconds()
     typed = str(value).strip().lower()
@@ -40,18 +42,23 @@ def seconds(value: object) -> float:
 
 
 def age(typed: str) -> float:
-    """In seconds. It needs its unit: whoever types 30 hardly means sbatch's minutes."""
-    with suppress(ValueError):
-        if re.search(r"\d\s*[a-z]", typed.lower()):
-            return seconds(typed)
-    raise ValueError("an age with its unit, such as 30d or 12h")
+    """Return an age in seconds. It needs its unit, since whoever types 30 hardly means sbatch's minutes."""
+    expected = "an age with its unit, such as 30d or 12h"
+    if not re.search(r"\d\s*[a-z]", typed.lower()):
+        raise ValueError(expected)
+    try:
+        return seconds(typed)
+    except ValueError:
+        raise ValueError(expected) from None
 
 
 def duration(value: object) -> str:
+    """Return a time in sbatch's format, `[days-]hours:minutes:seconds`, rounded up to a second."""
     minutes, second = divmod(math.ceil(round(seconds(value), 6)), 60)
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
-    return f"{days}-" * bool(days) + f"{hour:02}:{minute:02}:{second:02}"
+    clock = f"{hour:02}:{minute:02}:{second:02}"
+    return f"{days}-{clock}" if days else clock
 
 
 def megabytes(value: object) -> int:
@@ -62,6 +69,7 @@ def megabytes(value: object) -> int:
 
 
 def memory(value: object) -> str:
+    """Return a size as sbatch takes it, in whole gigabytes or megabytes."""
     count = megabytes(value)
     return f"{count // 1024}G" if count % 1024 == 0 else f"{count}M"
 
@@ -83,12 +91,12 @@ def count(value: object) -> int:
 
 
 def limit(value: object) -> int:
-    """Lightning's limits, where -1 is none."""
+    """Parse one of Lightning's limits, such as `max_steps`, for which -1 means no limit."""
     return whole_number(value, least=-1)
 
 
 def share(value: object) -> float:
-    """Of CPUs or GPUs, which Ray divides only below one."""
+    """Parse a trial's number of CPUs or GPUs. Ray allows a fraction only below one."""
     typed = str(value).strip()
     if not re.fullmatch(r"\d*\.?\d+", typed) or (float(typed) > 1 and float(typed) % 1):
         raise ValueError("a whole number, or a fraction of one such as 0.25")
@@ -103,7 +111,7 @@ def switch(value: object) -> bool:
 
 
 def text(value: object) -> str:
-    """One line: anything more would be a second line of the job script."""
+    """Return one line of text. A line break is refused, since it would start another line of the job script."""
     if isinstance(value, datetime):  # for begin and deadline, which sbatch takes in local time
         value = value.astimezone().strftime("%Y-%m-%dT%H:%M:%S")
     if isinstance(value, list | tuple):
@@ -118,7 +126,7 @@ def switch_or_text(value: object) -> bool | str:
 
 
 def command(value: object) -> str:
-    """Words, quoted as in a shell, which no shell ever runs."""
+    """Parse one command, whose words are quoted as in a shell. No shell runs it, so operators are refused."""
     try:
         words = [text(word) for word in (value if isinstance(value, list | tuple) else shlex.split(text(value)))]
     except ValueError:
@@ -129,14 +137,19 @@ def command(value: object) -> str:
 
 
 def words(value: object) -> str:
-    """Options for one of Slurm's commands, quoted as in a shell, which no shell ever runs."""
-    with suppress(ValueError):
-        if (typed := command(value)).lstrip("'").startswith("-"):
-            return typed
-    raise ValueError("options for Slurm, such as '--image=pytorch:24'")
+    """Parse extra options for sbatch or srun, which are quoted as in a shell."""
+    expected = "options for Slurm, such as '--image=pytorch:24'"
+    try:
+        typed = command(value)
+    except ValueError:
+        raise ValueError(expected) from None
+    if not typed.lstrip("'").startswith("-"):
+        raise ValueError(expected)
+    return typed
 
 
 def single_name(value: object) -> str:
+    """Parse one name. Slurm would take a list, or "all", to mean several."""
     if not re.fullmatch(r"[\w.-]+", typed := str(value).strip()) or typed == "all" or isinstance(value, bool):
         raise ValueError("one name")
     return typed
@@ -150,7 +163,7 @@ def shell_lines(value: object) -> list[str]:
 
 
 def several(value: object) -> list[object]:
-    """Runs, or what they are known by."""
+    """Return a list of runs, or of their ids or names, from one of them, a list, or text with commas."""
     if isinstance(value, str):
         return [each.strip() for each in text(value).split(",") if each.strip()]
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -164,6 +177,7 @@ def module_names(value: object) -> list[str]:
 
 
 def signal_name(value: object) -> str:
+    """Return the name, without SIG, of a signal that may be sent to the user's own handler."""
     typed = str(int(value) if isinstance(value, int) else value).strip().upper().removeprefix("SIG")
     try:
         number = signal.Signals(int(typed)) if typed.isdigit() else signal.Signals[f"SIG{typed}"]

@@ -1,4 +1,4 @@
-"""The `wrapper` option. Its variables are filled in at submission, except for secrets, which the task fills in."""
+"""Fills in the variables of the `wrapper` option: ordinary ones at submission, and secret ones in the task."""
 
 import os
 import re

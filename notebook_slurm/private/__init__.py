@@ -1,4 +1,4 @@
-"""The only modules that touch other libraries' private names, one per library.
+"""Holds every use of another library's private names, in one module per library.
 
 tests/unit/test_private_names.py fails by name when one of those moves.
 """

@@ -1,4 +1,4 @@
-"""A cloudpickle Pickler that leaves the notebook's classes alone and keeps its cells' file names."""
+"""Extends cloudpickle, so that it leaves the notebook's live classes alone and keeps its cells' file names."""
 
 import importlib
 import sys
@@ -22,7 +22,7 @@ _ERASED_FILE_NAME = "<dynamic-code>"
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def stand_in_for_globals(self, namespace: dict[str, Any], stand_in: dict[str, Any]) -> None:
-        """Pickle it wherever a function has `namespace` as its globals."""
+        """Pickle `stand_in` as the globals of every function whose real globals are `namespace`."""
         self.globals_ref[id(namespace)] = stand_in
 
     def reducer_override(self, value: Any) -> Any:
@@ -38,6 +38,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def reduce_code(code: types.CodeType, file_name: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Reduce a code object as cloudpickle does, but with this file name."""
     make, arguments = _code_reduce(code)
     names = (_ERASED_FILE_NAME, code.co_filename)
     return make, tuple(file_name if isinstance(each, str) and each in names else each for each in arguments)

@@ -1,4 +1,4 @@
-"""The private names of Python's own library: its way out, multiprocessing's default, and dataclasses' fields."""
+"""Reaches into Python's own library: its exit steps, multiprocessing's default, and dataclasses' fields."""
 
 import atexit
 import ctypes
@@ -13,11 +13,11 @@ import threading
 import weakref
 from collections.abc import Set
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 
 def fork_by_default() -> None:
-    """Unlike `set_start_method`, this leaves the work free to set another."""
+    """Make fork the default start method. Unlike `set_start_method`, this lets the work set another."""
     multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined]
 
 
@@ -32,21 +32,31 @@ def keep_temporary_folders() -> None:
         finalizer.atexit = False
 
 
+def _flush_at_exit(file: io.IOBase | TextIO) -> None:
+    try:
+        file.flush()
+    except (ValueError, BrokenPipeError):
+        pass  # it is closed or not writable, or its reader has gone
+    except Exception as error:
+        with suppress(OSError):  # the log itself may be what cannot be written
+            name = type(file).__name__
+            os.write(2, f"[nbslurm] a {name} could not be flushed at exit: {error}\n".encode(errors="replace"))
+
+
 def leave(status: int, libraries: Set[str]) -> NoReturn:
-    """Ends a fork as Python would, but without taking the `libraries` apart, which takes a third of a second."""
+    """End a forked process as Python would, but skip unloading the `libraries`, which takes a third of a second."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    # Before anything is collected: in a cycle, a file could be closed before its buffer is written.
+    # Flush before anything is collected: in a reference cycle, a file could be closed before its buffer is written.
     for each in gc.get_objects():
         if issubclass(type(each), io.IOBase):
-            with suppress(Exception):
-                each.flush()
+            _flush_at_exit(each)
     vars(sys.modules["__main__"]).clear()
     for name in sys.modules.keys() - libraries:
         del sys.modules[name]
     gc.collect()
     for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
+        if stream is not None:
+            _flush_at_exit(stream)
     ctypes.CDLL(None).fflush(None)
     os._exit(status)

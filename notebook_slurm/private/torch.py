@@ -1,4 +1,4 @@
-"""torch's storages, compiled code, DDP reducer and loader workers. Importing this does not import torch."""
+"""Reaches into torch's storages, compiled code, DDP reducer and loader workers, and imports torch only on use."""
 
 from __future__ import annotations
 
@@ -37,7 +37,12 @@ def load_storage(placement: Callable[[Any, str], Any], saved: bytes) -> Any:
 
     # This way of loading fills a storage only after it has been placed, so the device is noted first.
     locations: list[str] = []
-    loaded = torch.load(io.BytesIO(saved), lambda empty, where: locations.append(where) or empty, weights_only=False)  # type: ignore[func-returns-value]
+
+    def note_location(empty: torch.types.Storage, location: str) -> torch.types.Storage:
+        locations.append(location)
+        return empty
+
+    loaded = torch.load(io.BytesIO(saved), note_location, weights_only=False)
     return typed(placement(untyped(loaded), locations[0]), loaded.dtype)
 
 
@@ -48,12 +53,13 @@ def has_generated_kernels() -> bool:
 
 
 def uncompiled(model: Any) -> Any:
-    """The module that `torch.compile` wrapped, or the model itself."""
+    """Return the module that `torch.compile` wrapped, or the model itself if it is not compiled."""
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     return model._orig_mod if dynamo and isinstance(model, dynamo.OptimizedModule) else model
 
 
 def _compile_arguments(context: Any) -> dict[str, Any]:
+    """Return the arguments of the `torch.compile` call that made this dynamo context."""
     backend = context.callback
     while inner := getattr(backend, "_torchdynamo_orig_backend", getattr(backend, "_torchdynamo_orig_callable", None)):
         backend = inner
@@ -65,6 +71,7 @@ def _compile_arguments(context: Any) -> dict[str, Any]:
 
 
 def compiler(arguments: dict[str, Any]) -> Any:
+    """Return a dynamo context, which compiles what it is called with. Stored pickles name this function."""
     import torch
 
     compiled: Any = torch.compile(torch.nn.Identity(), **arguments)
@@ -72,7 +79,10 @@ def compiler(arguments: dict[str, Any]) -> Any:
 
 
 def reduce_compiled(value: Any) -> Any:
-    """What was compiled travels as its original and `torch.compile`'s arguments; NotImplemented for the rest."""
+    """Pickle compiled code as its original and `torch.compile`'s arguments.
+
+    Return NotImplemented for any other value, as a Pickler's `reducer_override` does.
+    """
     if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is None:
         return NotImplemented
     if type(value) is dynamo.OptimizeContext:
@@ -83,11 +93,14 @@ def reduce_compiled(value: Any) -> Any:
             return operator.call, (context, value._torchdynamo_orig_callable)
     if isinstance(value, sys.modules["torch"].nn.Module) and (call := vars(value).get(_COMPILED_CALL)):
         make, arguments, state, *rest = value.__reduce_ex__(5)  # which leaves out what `Module.compile` did
-        return make, arguments, state | {_COMPILED_CALL: call} if isinstance(state, dict) else state, *rest
+        if isinstance(state, dict):
+            state = state | {_COMPILED_CALL: call}
+        return make, arguments, state, *rest
     return NotImplemented
 
 
 def times_written(tensor: torch.Tensor) -> int:
+    """Return torch's count of in-place writes to the tensor. It keeps none for inference tensors."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -104,17 +117,20 @@ def rebuild_buckets(ddp: DistributedDataParallel, in_order: Iterable[torch.Tenso
 
 
 def has_live_workers(loader: object) -> bool:
+    """Return whether the loader's persistent workers have been started."""
     return getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None
 
 
 def set_loader_field(loader: object, name: str, value: object) -> None:
-    """DataLoader refuses to have its samplers replaced."""
+    """Set a DataLoader's attribute directly, since it refuses to have its samplers replaced."""
     vars(loader)[name] = value
 
 
 def shield_loader_workers(signals: set[signal.Signals]) -> None:
-    """Start loader workers with these signals blocked. A site may signal every process of a job,
-    and a worker that dies takes the step, and so the save, with it."""
+    """Start loader workers with these signals blocked.
+
+    A site may signal every process of a job. A worker that died of that would fail the step, and so prevent the save.
+    """
     start = BaseProcess.start
 
     def start_shielded(self: Any) -> None:

@@ -1,1 +1,1 @@
-"""The state that an exact resume needs and that ordinary checkpoints leave out. It knows no framework."""
+"""Saves the state that an exact resume needs and ordinary checkpoints leave out, for any training framework."""

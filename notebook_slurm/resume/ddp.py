@@ -1,4 +1,4 @@
-"""DistributedDataParallel's own state."""
+"""Saves and restores the state that DistributedDataParallel keeps outside the model."""
 
 from typing import Any
 
@@ -9,8 +9,11 @@ from notebook_slurm.private import torch as torch_private
 
 
 class DataParallel:
-    """After its first backward DDP regroups the gradients in the order they came. From three ranks up the
-    grouping decides the order of additions, so a resumed first step must use the regrouped one already."""
+    """Records the order in which DDP's gradients became ready, so that a resume can group them the same way.
+
+    After its first backward pass, DDP regroups the gradients into buckets in that order. With three or more ranks the
+    buckets decide the order of additions, so the first step after a resume must already use the regrouped ones.
+    """
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = ddp
@@ -18,16 +21,16 @@ class DataParallel:
         self._order: list[int] = []
         self._regroups = dist.get_world_size() > 2 and not ddp.find_unused_parameters and not ddp.static_graph
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(lambda _, index=index: self._came(index))
+            parameter.register_post_accumulate_grad_hook(lambda _, index=index: self._note_gradient(index))
             for index, parameter in enumerate(self._parameters if self._regroups else [])
         ]
 
-    def _came(self, index: int) -> None:
+    def _note_gradient(self, index: int) -> None:
         if len(self._order) < len(self._parameters):
             self._order.append(index)
 
     def stop_watching(self) -> None:
-        """Call between steps: hooks cannot be removed while they run."""
+        """Remove the hooks once the order is known. Call this between steps, when no hook is running."""
         while self._hooks and self._order:
             self._hooks.pop().remove()
 
@@ -35,6 +38,7 @@ class DataParallel:
         return {"order": self._order, "syncs_buffers": self._ddp.require_forward_param_sync}
 
     def restore(self, saved: dict[str, Any]) -> list[str]:
+        """Restore the buckets, and return the reasons why the resume is not exact."""
         self._ddp.require_forward_param_sync = saved["syncs_buffers"]
         if self._regroups and sorted(saved["order"]) == list(range(len(self._parameters))):
             torch_private.rebuild_buckets(self._ddp, [self._parameters[index] for index in saved["order"]])

@@ -1,4 +1,4 @@
-"""The GPUs that a piece of work computes on, of any maker, and what on them cannot be saved."""
+"""Finds the GPUs, of any maker, that the work computes on, and names the state on them that cannot be saved."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ KINDS = ("cuda", "xpu")  # torch calls AMD's GPUs "cuda" too
 
 
 def is_gpu(device: torch.device) -> bool:
-    """A model may also have parameters on `meta`, as an offloaded one does."""
+    """Return whether the device is a GPU. Not every other device is the CPU: offloaded weights are on `meta`."""
     return device.type in KINDS
 
 
@@ -41,7 +41,8 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
         yield from (parameter for group in value.param_groups for parameter in group["params"])
     elif isinstance(value, Mapping | list):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item) if isinstance(item, torch.Tensor | torch.nn.Module) else ()
+            if isinstance(item, torch.Tensor | torch.nn.Module):
+                yield from _tensors_in(item)
 
 
 def holding(objects: Iterable[object]) -> list[torch.device]:

@@ -1,4 +1,4 @@
-"""Random generators: the global ones, and any that the user's objects hold."""
+"""Saves and restores random generators: the global ones, and any that the user's objects hold."""
 
 import pickle
 import random
@@ -11,21 +11,21 @@ import torch
 
 from notebook_slurm.resume import gpus, reachable
 
-States = dict[str, Any]  # comparable with ==
-Access = tuple[Callable[[], Any], Callable[[Any], object]]
+States = dict[str, Any]  # each generator's state, in a form that can be compared with ==
+Access = tuple[Callable[[], Any], Callable[[Any], object]]  # the functions that get and set a generator's state
 T = TypeVar("T")
 
-_TAPE_ENTRIES = 4000  # of 5 KB each
+_MOST_ENTRIES = 4000  # of 5 KB each
 
 
-def _of_torch(generator: torch.Generator) -> Access:
+def _torch_access(generator: torch.Generator) -> Access:
     return (
         lambda: generator.get_state().numpy().tobytes(),
         lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
     )
 
 
-def _of_gpu(device: torch.device) -> Access:
+def _gpu_access(device: torch.device) -> Access:
     backend = gpus.backend(device)
     return (
         lambda: backend.get_rng_state(device).numpy().tobytes(),
@@ -33,7 +33,7 @@ def _of_gpu(device: torch.device) -> Access:
     )
 
 
-def _of_legacy_numpy(generator: Any) -> Access:
+def _legacy_numpy_access(generator: Any) -> Access:
     def get() -> tuple[Any, ...]:
         kind, keys, *rest = generator.get_state()
         return kind, keys.tobytes(), *rest
@@ -43,11 +43,11 @@ def _of_legacy_numpy(generator: Any) -> Access:
 
 def _access(value: object) -> Access | None:
     if isinstance(value, torch.Generator):
-        return _of_torch(value)
+        return _torch_access(value)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate, value.setstate
     if isinstance(value, np.random.RandomState):
-        return _of_legacy_numpy(value)
+        return _legacy_numpy_access(value)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return lambda: pickle.dumps(bits.state), lambda state: setattr(bits, "state", pickle.loads(state))
@@ -59,15 +59,17 @@ def is_generator(value: object) -> bool:
 
 
 class Generators:
+    """The global random generators, those of the `devices`, and those that can be reached from the `roots`."""
+
     def __init__(self, roots: Mapping[str, object], devices: Sequence[torch.device] = ()) -> None:
         self._access: dict[str, Access] = {
-            "torch": _of_torch(torch.default_generator),
+            "torch": _torch_access(torch.default_generator),
             "random": (random.getstate, random.setstate),
-            "numpy": _of_legacy_numpy(np.random),
+            "numpy": _legacy_numpy_access(np.random),
         }
         # Named by their order, since a rank may get a GPU with another index in the next attempt.
         for place, device in enumerate(filter(gpus.is_gpu, devices)):
-            self._access[device.type + "+" * place] = _of_gpu(device)
+            self._access[device.type + "+" * place] = _gpu_access(device)
         # Helper files keep generators at their top level just as cells do.
         in_modules = {
             f"{name}:{attribute}": value
@@ -87,20 +89,24 @@ class Generators:
             self._access[name][1](saved[name])
 
 
-class Tape:
-    """Lets a series of calls be replayed with the random numbers that they drew, though training drew others
-    in between. A generator's state is kept only before a call that uses it after something else has."""
+class DrawRecorder:
+    """Records the random states that a series of calls drew from, so that the calls can be replayed.
+
+    Training draws other numbers between the calls, and does not during a replay. A generator's state is kept only
+    before a call that uses it after something else has. Only the first `watched_calls` are recorded.
+    """
 
     def __init__(self, generators: Generators, watched_calls: float = float("inf")) -> None:
         self._generators = generators
         self._watched_calls = watched_calls
         self._entries: dict[int, States] = {}
-        self._left: States = {}
+        self._after_last_use: States = {}
         self._calls = 0
         self._calls_to_replay = 0
         self.overflowed = False
 
     def call(self, function: Callable[[], T]) -> T:
+        """Call the function, recording the random states that it uses or, during a replay, restoring them."""
         index, self._calls = self._calls, self._calls + 1
         if index < self._calls_to_replay:
             self._generators.restore(self._entries.get(index, {}))
@@ -112,17 +118,19 @@ class Tape:
         finally:
             for name, state in self._generators.capture().items():
                 if state != before[name]:
-                    if before[name] != self._left.get(name):
+                    if before[name] != self._after_last_use.get(name):
                         self._entries.setdefault(index, {})[name] = before[name]
-                    self._left[name] = state
-            self.overflowed = len(self._entries) >= _TAPE_ENTRIES
+                    self._after_last_use[name] = state
+            self.overflowed = len(self._entries) >= _MOST_ENTRIES
 
     def capture(self) -> dict[str, Any]:
-        return {"entries": self._entries, "left": self._left, "calls": self._calls, "full": self.overflowed}
+        return {"entries": self._entries, "left": self._after_last_use, "calls": self._calls, "full": self.overflowed}
 
     def replay(self, saved: dict[str, Any]) -> None:
-        self._entries, self._left, self.overflowed = saved["entries"], saved["left"], saved["full"]
+        """Start again from the first call, with the states that `capture` returned."""
+        self._entries, self._after_last_use, self.overflowed = saved["entries"], saved["left"], saved["full"]
         self._calls, self._calls_to_replay = 0, saved["calls"]
 
     def finish_replay(self) -> None:
+        """Record again from here on, even if fewer calls were replayed than had been recorded."""
         self._calls = max(self._calls, self._calls_to_replay)

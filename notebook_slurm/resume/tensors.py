@@ -1,4 +1,4 @@
-"""What a module's state_dict leaves out, or holds for rank 0 only."""
+"""Saves the tensors that a module's state_dict leaves out, or holds for rank 0 only."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ _SMALL = 1 << 16  # elements
 
 
 def put_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
-    """The gradient may have been saved on another device, as when a run is moved from CPUs to GPUs."""
+    """Set a parameter's gradient, which may have been saved on another device, as before a move to GPUs."""
     parameter.grad = None if gradient is None else gradient.to(parameter.device)
 
 
 class ModuleTensors:
-    """This rank's buffers, which parameters are frozen, and gradients that the user accumulates by hand."""
+    """Saves this rank's buffers, which parameters are frozen, and gradients that the user accumulates."""
 
     def __init__(self, module: nn.Module, with_gradients: bool) -> None:
         self._module = module

@@ -1,4 +1,4 @@
-"""What a resume compares, to tell whether it is exact."""
+"""Computes what a resume compares to tell whether it is exact, and turns saved state into bytes and back."""
 
 import io
 import platform
@@ -15,28 +15,33 @@ from notebook_slurm.payload.data import devices
 from notebook_slurm.resume import gpus
 
 
-def conditions(world_size: int, device: torch.device) -> dict[str, object]:
-    """What decides the last bits of a result, other than the state."""
+def _device_name(device: torch.device) -> str:
+    if gpus.is_gpu(device):
+        return str(gpus.backend(device).get_device_name(device))
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    on_gpu = gpus.is_gpu(device)
+    return named[1] if named else platform.machine()
+
+
+def conditions(world_size: int, device: torch.device) -> dict[str, object]:
+    """Return what, other than the saved state, decides the last bits of a result."""
     return {
         "the number of processes": world_size,
-        "the device": gpus.backend(device).get_device_name(device)
-        if on_gpu
-        else named[1]
-        if named
-        else platform.machine(),
-        "the number of threads": None if on_gpu else torch.get_num_threads(),
+        "the device": _device_name(device),
+        "the number of threads": None if gpus.is_gpu(device) else torch.get_num_threads(),
         "torch": str(torch.__version__),
     }
 
 
 def differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    """Return a phrase for each of the `conditions` that has changed."""
     return [f"{name} changed from {then[name]} to {now[name]}" for name in now if then[name] != now[name]]
 
 
 def verdict(step: int, differing: list[str], doubts: list[str]) -> str:
-    """`differing` is known to have changed. `doubts` may have, and cannot be checked."""
+    """Return the line of a run's history that says how exactly it resumed.
+
+    `differing` names what is known to have changed. `doubts` names what may have changed and cannot be checked.
+    """
     if differing or doubts:
         how = "not exactly" if differing else "perhaps not exactly"
         return f"resumed at step {step:,}, {how}: {'; '.join(dict.fromkeys(differing + doubts))}"
@@ -60,6 +65,7 @@ def _contents(value: Any, depth: int = 0) -> Iterator[bytes]:
 
 
 def digest(value: object) -> str:
+    """Return a hash of the tensors, arrays, numbers and text that the value holds."""
     hashed = xxhash.xxh3_64()
     for content in _contents(value):
         hashed.update(content)
@@ -67,7 +73,7 @@ def digest(value: object) -> str:
 
 
 def sample_of_weights(module: torch.nn.Module) -> str:
-    """Enough to see that they were swapped or made anew."""
+    """Return a hash of a few numbers from each parameter, which shows if they were swapped or made anew."""
     return digest([parameter.detach().flatten()[:8] for parameter in module.parameters()])
 
 
@@ -78,13 +84,17 @@ def write(state: object, path: Path) -> None:
 
 
 def freeze(state: object) -> bytes:
+    """Return the state as the bytes of a `torch.save` archive."""
     buffer = io.BytesIO()
     torch.save(state, buffer)
     return buffer.getvalue()
 
 
 def thaw(frozen: bytes | Path, device: torch.device, others: Sequence[torch.device] = ()) -> Any:
-    """Tensors that were on a GPU come back on this rank's device, or on theirs if it is among the `others`."""
+    """Load what `freeze` or `write` saved.
+
+    A tensor that was on a GPU comes back on that GPU if it is among the `others`, and otherwise on `device`.
+    """
 
     def place(storage: Any, location: str) -> Any:
         if location in ("cpu", "meta") or device == gpus.CPU:

@@ -1,4 +1,4 @@
-"""What can be told of a job's GPUs without starting them."""
+"""Tells whether a job's GPUs are in use, and how busy they are, without starting their driver."""
 
 import ctypes
 import os
@@ -29,7 +29,7 @@ def _open_files(pid: int) -> list[str]:
 
 
 def has_driver_open(pid: int) -> bool:
-    """A process for which this is False has not used a GPU, of any maker."""
+    """Return whether the process has a GPU driver's file open. If not, it has used no GPU of any maker."""
     return any(file.startswith(_DRIVER_FILES) for file in _open_files(pid))
 
 
@@ -57,7 +57,7 @@ def forks_cannot_use_them() -> bool:
 
 @dataclass(frozen=True)
 class Reading:
-    """One GPU at one moment."""
+    """How busy and how full one GPU is at one moment."""
 
     busy: float  # from 0 to 1
     memory_used: float  # in bytes
@@ -71,9 +71,11 @@ class Reading:
 def read() -> list[Reading]:
     """Return a reading of each of the job's GPUs on this node. There are none without nvidia-smi, or under MIG."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    with suppress(OSError, ValueError, subprocess.SubprocessError):
-        command = [*_QUERY, f"--id={visible}"] if visible is not None else _QUERY
+    command = [*_QUERY, f"--id={visible}"] if visible is not None else _QUERY
+    try:
         table = subprocess.check_output(command, text=True, timeout=20, stderr=subprocess.STDOUT)
         rows = [map(float, row.split(",")) for row in table.splitlines()]
         return [Reading(percent / 100, used * 2**20, total * 2**20) for percent, used, total in rows]
-    return []
+    except (OSError, subprocess.SubprocessError, ValueError):
+        # nvidia-smi is missing, has failed, or prints "[N/A]". The panel then says that the GPUs' use is unknown.
+        return []

@@ -1,6 +1,7 @@
-"""A Trainer's arguments, fitted to the job that it is built in."""
+"""Adapts a Trainer's arguments to the job that it is built in."""
 
 import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from notebook_slurm.payload import trainers
 from notebook_slurm.runtime.worker.link import Link
 
 
-def for_job(link: Link, given: dict[str, Any], lightning: Any) -> dict[str, Any]:
+def for_job(link: Link, given: dict[str, Any], lightning: ModuleType) -> dict[str, Any]:
+    """Return the user's arguments with the job's nodes, devices and limits, and with defaults that suit a job."""
     submission = link.history.submission
     arguments = {"default_root_dir": link.folder.path} | {
         name: value for name, value in given.items() if value is not None

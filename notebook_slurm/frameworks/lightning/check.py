@@ -1,7 +1,8 @@
-"""A fit in small, for `check`: one batch of each kind and a checkpoint, on the CPU, writing only to scratch."""
+"""Tries a fit for `check`: one training batch, one validation batch and a checkpoint, on the CPU, in scratch."""
 
 import importlib
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,19 +12,19 @@ from notebook_slurm.frameworks.lightning.managed import prepare_to_load
 from notebook_slurm.frameworks.lightning.private import Internals
 from notebook_slurm.payload import trainers
 
-# They are about the job's hardware, or would put off the first step, the validation or the end.
+# These arguments of a Trainer concern the job's hardware, or would delay the first step, the validation or the end.
 _LEFT_OUT = {"strategy", "plugins", "num_nodes", "sync_batchnorm", "profiler", "barebones", "fast_dev_run"}
 _LEFT_OUT |= {"min_epochs", "min_steps", "val_check_interval", "check_val_every_n_epoch", "accumulate_grad_batches"}
 
 
-def _silent_logger(lightning: Any, scratch: Path) -> Any:
+def _silent_logger(lightning: ModuleType, scratch: Path) -> Any:
     class Silent(importlib.import_module(f"{lightning.__name__}.loggers.logger").DummyLogger):  # type: ignore[misc]
         root_dir = log_dir = save_dir = str(scratch)
 
     return Silent()
 
 
-def _arguments(given: dict[str, Any], lightning: Any, scratch: Path) -> dict[str, Any]:
+def _arguments(given: dict[str, Any], lightning: ModuleType, scratch: Path) -> dict[str, Any]:
     arguments = {name: value for name, value in given.items() if value is not None and name not in _LEFT_OUT}
     strategy, known = given.get("strategy"), ["auto", *lightning.strategies.StrategyRegistry.available_strategies()]
     if isinstance(strategy, str) and strategy not in known:
@@ -44,11 +45,11 @@ def _arguments(given: dict[str, Any], lightning: Any, scratch: Path) -> dict[str
 
 
 def run(work: dict[str, Any], options: dict[str, Any], scratch: Path) -> str:
-    """Returns what was tried."""
+    """Try the fit, and return a phrase that says what was tried."""
     lightning, model = importlib.import_module(work["family"]), work["model"]
-    tried: dict[str, None] = {}
+    tried: dict[str, None] = {}  # an ordered set
 
-    class Brief(lightning.Callback):  # type: ignore[misc,name-defined]
+    class StopAfterOneBatch(lightning.Callback):  # type: ignore[misc,name-defined]
         def setup(self, trainer: Any, *_: object, **__: object) -> None:
             for callback in trainer.callbacks:
                 if getattr(callback, "dirpath", None):
@@ -64,7 +65,7 @@ def run(work: dict[str, Any], options: dict[str, Any], scratch: Path) -> str:
 
     limits = {name: options[name] for name in ("max_epochs", "max_steps") if name in options}
     arguments = _arguments(work["trainer"] | limits, lightning, scratch)
-    arguments["callbacks"].insert(0, Brief())
+    arguments["callbacks"].insert(0, StopAfterOneBatch())
     trainer = work.get("trainer_class", lightning.Trainer)(**arguments)
     start = options.get("ckpt_path")
     how_to_load = prepare_to_load(Internals(trainer, work["family"]), start)

@@ -1,7 +1,10 @@
 """Starts a fork from its parent's checkpoint, so that what the user changed wins over what was saved.
 
-A checkpoint holds what its run's optimizers and schedulers began with. Where the fork's begin otherwise, the user has
-changed them; all else continues from the saved state.
+A checkpoint holds the settings that its run's optimizers and schedulers began with. Where the fork's begin with other
+settings, the user has changed them. Everything else continues from the saved state.
+
+Three versions are compared throughout: `saved` is the parent's state at the checkpoint, `began` is the parent's at its
+start, and `fresh` (or `now`, as plain data) is what the fork has just built.
 """
 
 import importlib
@@ -18,17 +21,24 @@ KEY = "notebook_slurm_beginnings"
 Group = dict[str, Any]
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 _RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr")
+_WEIGHTS_NAMED = 4
 
 
 def _plain(value: Any) -> Any:
+    """Return the value as plain data that can be compared and loaded safely. Other objects become None."""
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
-    return value if type(value) in (int, float, bool, str) else float(value) if isinstance(value, float) else None
+    if type(value) in (int, float, bool, str):
+        return value
+    if isinstance(value, float):  # such as NumPy's float64
+        return float(value)
+    return None
 
 
 def beginnings(trainer: Any) -> dict[str, Any]:
+    """Return the settings of the Trainer's optimizers and schedulers as plain data, with parameters by name."""
     names = {id(parameter): name for name, parameter in trainer.lightning_module.named_parameters()}
     optimizers = [
         [
@@ -44,6 +54,7 @@ def beginnings(trainer: Any) -> dict[str, Any]:
 
 
 def _merged(saved: Any, began: Any, fresh: Any) -> Any:
+    """Return the saved state, with the fresh value wherever that differs from what the parent began with."""
     if began == _plain(fresh):
         return saved
     if all(isinstance(each, dict) for each in (saved, began, fresh)):
@@ -58,7 +69,7 @@ def _base_rate(group: Group) -> Any:
 
 
 def _peak_rate(group: Group) -> Any:
-    """What the user would call the learning rate."""
+    """Return what the user would call the learning rate: a schedule's peak, or else its base rate."""
     return group.get("max_lr", _base_rate(group))
 
 
@@ -74,6 +85,7 @@ def _settings(group: Group) -> set[str]:
 
 
 def _merged_optimizer(saved: Any, began: list[Group], fresh: Any, now: list[Group], changed: set[str]) -> Any:
+    """Return an optimizer's state_dict for the fork. Parameters in `changed` lose their saved state."""
     def places(groups: list[Group], named: list[Group]) -> dict[str, int]:
         pairs = zip(groups, named, strict=False)
         return {
@@ -92,23 +104,30 @@ def _merged_optimizer(saved: Any, began: list[Group], fresh: Any, now: list[Grou
     return {"state": state, "param_groups": groups}
 
 
-def _scale(state: dict[str, Any], factor: float) -> None:
-    """Of a group, or of a scheduler, which keeps copies of the rates."""
+def _scale_rates(state: dict[str, Any], factor: float) -> None:
+    """Multiply the learning rates of a parameter group, or the copies of them that a scheduler keeps."""
     state.update({name: state[name] * factor for name in _RATES if name in state})
     state.update({name: [each * factor for each in state[name]] for name in _RATE_LISTS if name in state})
     for inner in state.get("_schedulers", []):
-        _scale(inner, factor)
+        _scale_rates(inner, factor)
 
 
-def _replay(configs: list[Any], saved: list[dict[str, Any]], checkpoint: dict[str, Any]) -> None:
-    """Steps new schedulers to where the old ones were, since many work from the rate before and not from a formula."""
+def _steps_taken(config: Any, saved: dict[str, Any], checkpoint: dict[str, Any]) -> int:
+    """Return how often this scheduler would have stepped by the time of the checkpoint."""
+    is_same_kind = saved.keys() == config.scheduler.state_dict().keys()
+    if is_same_kind and "last_epoch" in saved:
+        return int(saved["last_epoch"])
+    counter = "global_step" if config.interval == "step" else "epoch"
+    return int(checkpoint[counter] // config.frequency)
+
+
+def _advance_schedulers(configs: list[Any], saved: list[dict[str, Any]], checkpoint: dict[str, Any]) -> None:
+    """Step new schedulers to where the old ones were, since many compute each rate from the one before."""
     counts = [
-        old["last_epoch"]
-        if old.keys() == config.scheduler.state_dict().keys() and "last_epoch" in old
-        else checkpoint["global_step" if config.interval == "step" else "epoch"] // config.frequency
-        for config, old in zip(configs, [*saved, *[{}] * len(configs)], strict=False)
+        _steps_taken(config, saved[index] if index < len(saved) else {}, checkpoint)
+        for index, config in enumerate(configs)
     ]
-    with warnings.catch_warnings(action="ignore"):  # of a scheduler that steps before its optimizer
+    with warnings.catch_warnings(action="ignore"):  # torch warns of a scheduler that steps before its optimizer
         for step in range(max(counts)):
             for config, count in zip(configs, counts, strict=True):
                 if step < count and not config.reduce_on_plateau:
@@ -120,7 +139,7 @@ def _rates(began: dict[str, Any]) -> list[Any]:
 
 
 def _guessed_beginnings(checkpoint: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """For a checkpoint that has none: the same parameters and schedulers, and the saved settings."""
+    """Stand in for missing `beginnings`: assume the fork's parameters and schedulers, and saved settings."""
     optimizers = [
         [
             _plain(group) | {"params": named["params"]}
@@ -132,18 +151,20 @@ def _guessed_beginnings(checkpoint: dict[str, Any], now: dict[str, Any]) -> dict
 
 
 class Branch:
+    """Edits the parent's checkpoint while Lightning loads it, so that it suits the fork's model and optimizers."""
+
     def __init__(self, internals: Internals, fork: dict[str, Any], note: Callable[[str], None]) -> None:
         self._trainer, self._note = internals.trainer, note
         self._rate, self._parents_rate = fork["lr"], fork["parents_lr"]
         self._callbacks = importlib.import_module(f"{internals.family}.callbacks")
         self._changed: set[str] = set()
-        internals.on_checkpoint_read(self._fit_weights)
-        internals.before_fit_start(self._fit_optimizers)
+        internals.on_checkpoint_read(self._adapt_weights)
+        internals.before_fit_start(self._adapt_optimizers)
 
-    def _fit_weights(self, checkpoint: dict[str, Any]) -> None:
+    def _adapt_weights(self, checkpoint: dict[str, Any]) -> None:
         self._checkpoint = checkpoint
         saved, own = checkpoint["state_dict"], self._trainer.lightning_module.state_dict()
-        self._changed = misfits(own, saved)
+        self._changed = mismatched_weights(own, saved)
         if own and self._changed >= own.keys():
             raise ValueError("no weight of the checkpoint fits this model, by name and shape; fit it afresh instead")
         for name in saved.keys() - own.keys():
@@ -155,7 +176,7 @@ class Branch:
             if isinstance(callback, afresh):
                 checkpoint.get("callbacks", {}).pop(callback.state_key, None)
 
-    def _fit_optimizers(self) -> None:
+    def _adapt_optimizers(self) -> None:
         trainer, checkpoint = self._trainer, self._checkpoint
         now, states = beginnings(trainer), [optimizer.state_dict() for optimizer in trainer.optimizers]
         checkpoint.setdefault("optimizer_states", states)  # it may hold only weights
@@ -168,30 +189,44 @@ class Branch:
         rate, has_same_rates = self._rate, _rates(began) == _rates(now)
         is_new_schedule = not has_same_rates or began["schedulers"] != now["schedulers"] or len(saved) != len(configs)
         if is_new_schedule and not all(each.reduce_on_plateau for each in configs):
-            _replay(configs, saved, checkpoint)
+            _advance_schedulers(configs, saved, checkpoint)
             schedulers = [each.scheduler.state_dict() for each in configs]
             for state, optimizer in zip(states, trainer.optimizers, strict=True):
                 state["param_groups"] = optimizer.state_dict()["param_groups"]
-            rate = rate or (self._parents_rate if has_same_rates else None)
+            if not rate and has_same_rates:
+                rate = self._parents_rate
         checkpoint["lr_schedulers"] = schedulers
         groups = [group for state in states for group in state["param_groups"]]
         if rate:  # groups keep their proportions
             factor = rate / _peak_rate(groups[0])
             for each in (*groups, *schedulers):
-                _scale(each, factor)
-        rates = ", ".join(dict.fromkeys(f"{float(group['lr']):.3g}" for group in groups))
-        new = sorted(self._changed)
-        afresh = f"; {', '.join(new[:4])}{f' and {len(new) - 4} more' * (len(new) > 4)} start afresh" * bool(new)
-        self._note(f"forked at step {checkpoint['global_step']:,}, with learning rate {rates}{afresh}")
+                _scale_rates(each, factor)
+        self._note(_describe_fork(checkpoint["global_step"], groups, sorted(self._changed)))
+
+
+def _describe_fork(step: int, groups: list[Group], new_weights: list[str]) -> str:
+    rates = ", ".join(dict.fromkeys(f"{float(group['lr']):.3g}" for group in groups))
+    text = f"forked at step {step:,}, with learning rate {rates}"
+    if not new_weights:
+        return text
+    names = ", ".join(new_weights[:_WEIGHTS_NAMED])
+    if len(new_weights) > _WEIGHTS_NAMED:
+        names += f" and {len(new_weights) - _WEIGHTS_NAMED} more"
+    return f"{text}; {names} start afresh"
 
 
 def record_rate(model: Any, rate: float | None) -> None:
-    """For loggers and checkpoints. Call it once the optimizers are made, since they are to begin as the model says."""
-    for name in model.hparams.keys() & {"lr", "learning_rate"} if rate else ():
-        model.hparams[name] = rate
+    """Put the fork's learning rate into the model's hyperparameters, for loggers and checkpoints.
+
+    Call this after the optimizers are made, since they must begin with the rate that the model had.
+    """
+    if rate:
+        for name in model.hparams.keys() & {"lr", "learning_rate"}:
+            model.hparams[name] = rate
 
 
-def misfits(own: dict[str, Any], saved: dict[str, Any]) -> set[str]:
+def mismatched_weights(own: dict[str, Any], saved: dict[str, Any]) -> set[str]:
+    """Return the names of the model's weights that the checkpoint lacks, or has in another shape."""
     def fits(name: str) -> bool:
         is_shaped = isinstance(own[name], torch.Tensor) and not torch.nn.parameter.is_lazy(own[name])
         return name in saved and (not is_shaped or own[name].shape == saved[name].shape)
@@ -199,8 +234,8 @@ def misfits(own: dict[str, Any], saved: dict[str, Any]) -> set[str]:
     return {name for name in own if not fits(name)}
 
 
-def can_continue_exactly(path: Path, model: Any, state_key: str) -> bool:
-    """Whether the place in the data and the random streams can be taken over too."""
+def can_continue_exactly(path: Path, model: torch.nn.Module, state_key: str) -> bool:
+    """Return whether the fork can also take over its parent's place in the data and random streams."""
     checkpoint = torch.load(path, "cpu", weights_only=False, mmap=True)
     own, saved = model.state_dict(), checkpoint["state_dict"]
-    return state_key in checkpoint and own.keys() == saved.keys() and not misfits(own, saved)
+    return state_key in checkpoint and own.keys() == saved.keys() and not mismatched_weights(own, saved)

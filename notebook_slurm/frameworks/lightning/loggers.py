@@ -15,11 +15,14 @@ from notebook_slurm.store.folder import whole_file
 
 
 def _rows(logger: Any) -> Iterator[list[str]]:
+    """Yield the rows of a CSVLogger's file, which does not exist until something is logged."""
     with suppress(FileNotFoundError), open(logger.experiment.metrics_file_path, newline="") as file:
         yield from csv.reader(file)
 
 
 class Loggers:
+    """The Trainer's loggers on rank 0, which continue in the versions that earlier attempts opened."""
+
     def __init__(self, line: Line, internals: Internals) -> None:
         family = internals.family
         self._all = internals.trainer.loggers if line.rank == 0 else []
@@ -76,7 +79,9 @@ class Loggers:
             logger.experiment.purge_step = next_step  # takes effect as the next event opens a new file
 
     def close(self, finished: bool, left_early: bool) -> None:
-        for logger in self._all if left_early else []:
-            logger.finalize("success" if finished else "finished")
+        """Finalize the loggers if the fit was left before Lightning did so, and end the runs of wandb."""
+        if left_early:
+            for logger in self._all:
+                logger.finalize("success" if finished else "finished")
         for logger in self._wandb:
             logger.experiment.finish()  # or its upload would be cut short when the job ends

@@ -1,4 +1,4 @@
-"""Lightning's loops and connectors. It has no public way to stop between steps or to restore what it drops.
+"""Reaches into Lightning's loops, since it has no public way to stop between steps or to restore what it drops.
 
 Everything is done to one Trainer's own objects, so both `lightning` and `pytorch_lightning` work.
 """
@@ -39,7 +39,7 @@ def _fields(owner: object, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def warm_up(family: str) -> None:
-    """Fills the caches that each fork's first Trainer would. A trial fit would too, but it touches CUDA."""
+    """Fill the caches that each forked process's first Trainer would. A small fit would too, but it starts CUDA."""
     import torch
 
     fabric = "lightning.fabric" if family.startswith("lightning") else "lightning_fabric"
@@ -53,6 +53,7 @@ def warm_up(family: str) -> None:
 
 
 def load_sharded(path: Path) -> dict[str, Any]:
+    """Return a sharded checkpoint's folder as one ordinary checkpoint."""
     from lightning.fabric.utilities.load import _load_distributed_checkpoint
     from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
 
@@ -61,6 +62,11 @@ def load_sharded(path: Path) -> dict[str, Any]:
 
 
 class Internals:
+    """The hooks into one Trainer, and the access to its state, that need Lightning's private names.
+
+    `family` is the package that the Trainer is from: `lightning.pytorch` or `pytorch_lightning`.
+    """
+
     def __init__(self, trainer: Any, family: str) -> None:
         self.trainer = trainer
         self.family = family
@@ -76,16 +82,33 @@ class Internals:
         self._wrapped.append((owner, name, vars(owner).get(name)))
         wrap(owner, name, wrapper)
 
+    def _call_after(self, owner: object, name: str, listener: Callable[[], object]) -> None:
+        def wrapper(original: Callable[..., object], *args: object) -> None:
+            original(*args)
+            listener()
+
+        self._wrap(owner, name, wrapper)
+
+    def _call_before(self, owner: object, name: str, listener: Callable[[], object]) -> None:
+        def wrapper(original: Callable[..., object], *args: object) -> object:
+            listener()
+            return original(*args)
+
+        self._wrap(owner, name, wrapper)
+
     # Taking over
 
     def release(self) -> None:
         """Give the Trainer back as it was, for whatever else the user does with it."""
         while self._wrapped:
             owner, name, before = self._wrapped.pop()
-            setattr(owner, name, before) if before else delattr(owner, name)
+            if before:
+                setattr(owner, name, before)
+            else:
+                delattr(owner, name)
 
     def is_only_a_search(self) -> bool:
-        """As `Tuner.lr_find` and `scale_batch_size` are, which call `fit`."""
+        """Return whether `fit` was called by `Tuner.lr_find` or `Tuner.scale_batch_size`."""
         return any(getattr(callback, "_early_exit", False) for callback in self.trainer.callbacks)
 
     def drop_learning_rate_finders(self) -> None:
@@ -93,8 +116,8 @@ class Internals:
         self.trainer.callbacks = [each for each in self.trainer.callbacks if not isinstance(each, finder)]
 
     def before_training(self, listener: Callable[[], object]) -> None:
-        """After `on_fit_start`, in which a finder may have run the loops for a trial of its own."""
-        self._wrap(self.trainer, "_run_stage", lambda original: (listener(), original())[1])
+        """Call the listener after `on_fit_start`, in which a finder may have run the loops for its own search."""
+        self._call_before(self.trainer, "_run_stage", listener)
 
     def skip_sanity_check(self) -> None:
         self._wrap(self.trainer, "_run_sanity_check", lambda _: None)
@@ -126,7 +149,7 @@ class Internals:
         self._wrap(self.trainer.strategy, "load_checkpoint", lambda _, path, *args, **kwargs: load(path))
 
     def on_checkpoint_read(self, listener: Callable[[dict[str, Any]], None]) -> None:
-        """Only the first: a callback may load others."""
+        """Call the listener with the first checkpoint that is read. A callback may load others later."""
         connector, waiting = self.trainer._checkpoint_connector, [listener]
 
         def read(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -137,17 +160,17 @@ class Internals:
         self._wrap(connector, "resume_start", read)
 
     def before_fit_start(self, listener: Callable[[], object]) -> None:
-        self._wrap(self.trainer.strategy, "setup", lambda original, trainer: (original(trainer), listener()))
+        self._call_after(self.trainer.strategy, "setup", listener)
 
     def after_train_start(self, listener: Callable[[], object]) -> None:
-        self._wrap(self._fit, "on_run_start", lambda original: (original(), listener()))
+        self._call_after(self._fit, "on_run_start", listener)
 
     def around_batch(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
-        """From just before a training batch is fetched until its step is complete."""
+        """Wrap each training step, from just before its batch is fetched until the step is complete."""
         self._wrap(self._epoch, "advance", lambda original, fetcher: wrapper(functools.partial(original, fetcher)))
 
     def around_validation(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
-        """Around what follows a training batch, when that includes a validation."""
+        """Wrap what follows a training batch, whenever that includes a validation."""
 
         def after_batch(original: Callable[[Any], None], fetcher: Any) -> None:
             due = self._epoch._should_check_val_fx(fetcher)
@@ -158,10 +181,10 @@ class Internals:
         self._wrap(self._epoch, "on_advance_end", after_batch)
 
     def before_validation_batch(self, listener: Callable[[], object]) -> None:
-        self._wrap(self._validation, "_evaluation_step", lambda original, *args: (listener(), original(*args)))
+        self._call_before(self._validation, "_evaluation_step", listener)
 
     def leave_fit(self) -> BaseException:
-        """Raising this tears the Trainer down and returns from `fit`, without calling it a failure."""
+        """Return an exception that, when raised, tears the Trainer down and returns from `fit` without a failure."""
         exit: BaseException = self._module("utilities.exceptions")._TunerExitException()
         return exit
 
@@ -181,6 +204,7 @@ class Internals:
         return plain_strategy and type(io) is self._module("plugins.io").TorchCheckpointIO
 
     def attribute_names_of_its_own(self) -> set[str]:
+        """Return the names of a LightningModule's attributes that are Lightning's, not the user's."""
         own = set(vars(self._module("core").LightningModule())) | {"_hparams", "log", "log_dict", "trainer"}
         return own - {"training"}
 
@@ -188,7 +212,7 @@ class Internals:
 
     @property
     def batches_done(self) -> int:
-        """In this epoch."""
+        """Return the number of training batches that this epoch has completed."""
         return int(self._epoch.batch_progress.current.completed)
 
     @property
@@ -202,7 +226,7 @@ class Internals:
         return int(self._epoch._batches_that_stepped)
 
     def capture_checkpoint_entries(self) -> dict[str, Any]:
-        """The entries of a checkpoint that a validation changes."""
+        """Return a copy of the entries of a checkpoint that a validation changes."""
         callbacks = self._module("trainer.call")._call_callbacks_state_dict(self.trainer)
         return copy.deepcopy(
             {"loops": self.trainer._checkpoint_connector._get_loops_state_dict(), "callbacks": callbacks}
@@ -221,7 +245,7 @@ class Internals:
         }
 
     def restore_loops(self, saved: dict[str, Any]) -> None:
-        """Lightning guesses where a checkpoint was made and adjusts its counters. We know, so that is undone."""
+        """Restore the loops' counters, undoing what Lightning adjusted by guessing where the checkpoint was made."""
         trainer = self.trainer
         self._fit.load_state_dict(saved["progress"])
         for loop in (self._fit, self._epoch, self._validation):
@@ -245,7 +269,7 @@ class Internals:
     # The training data
 
     def on_new_loaders(self, listener: Callable[[Any], None], keep_loader_states: bool) -> None:
-        """Before the first `iter()` of each CombinedLoader."""
+        """Call the listener with each new CombinedLoader, before its first `iter()`."""
 
         def load_states(original: Callable[[], None]) -> None:
             if keep_loader_states:
@@ -267,7 +291,7 @@ class Internals:
         return self._fit._data_fetcher
 
     def on_next_batch(self, listener: Callable[[Any], None]) -> None:
-        """Once, with the next training batch as the loader gave it."""
+        """Call the listener once, with the next training batch as the loader gave it."""
         fetcher, base = self.fetcher, type(self.fetcher)
 
         def fetch(_: object) -> Any:
@@ -279,7 +303,7 @@ class Internals:
         fetcher.__class__ = type(base.__name__, (base,), {"__next__": fetch})
 
     def take_batch(self) -> Any:
-        """None at the end of the epoch, and for a `training_step` that takes the iterator itself."""
+        """Fetch the next batch. Return None at the epoch's end, or if `training_step` takes the iterator itself."""
         fetched = None if self.fetcher.done else next(self.fetcher, None)
         return fetched[0] if isinstance(fetched, tuple) else None
 
@@ -298,7 +322,7 @@ class Internals:
     # Logged values
 
     def capture_logged(self) -> dict[str, Any]:
-        """The epoch's running means, and the values that callbacks and plateau schedulers read."""
+        """Return the epoch's running means, and the values that callbacks and plateau schedulers read."""
         results = {}
         for key, result in self._epoch._results.items():
             meta, sync = result.meta, result.meta.sync
@@ -333,7 +357,10 @@ class Internals:
         vars(self.trainer._logger_connector).update(saved["connector"])
 
     def on_values_logged(self, listener: Callable[[dict[str, Any], bool], None]) -> None:
-        """With each new value of `self.log`, whatever the logging interval, and whether it is a validation's."""
+        """Call the listener with the new values of `self.log`, and whether they come from a validation.
+
+        It gets every value, whatever the Trainer's logging interval.
+        """
         seen: dict[tuple[str, bool], Any] = {}
         names: dict[tuple[str, bool], str] = {}
 
@@ -362,7 +389,7 @@ class Internals:
             self._wrap(connector, name, functools.partial(after, name == "on_batch_end"))
 
     def on_logger_called_directly(self, listener: Callable[[dict[str, Any]], None]) -> None:
-        """As LearningRateMonitor does."""
+        """Call the listener with metrics that bypass `self.log`, as LearningRateMonitor's do."""
         by_lightning = False
 
         def from_connector(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -384,7 +411,7 @@ class Internals:
 
 
 def has_version(logger: Any) -> bool:
-    """False for a CSV or TensorBoard logger that would take the next free one."""
+    """Return False for a CSV or TensorBoard logger that would take the next free version."""
     return getattr(logger, "_version", "") is not None
 
 
@@ -396,7 +423,7 @@ def set_logger_version(logger: Any, version: int | str) -> None:
 
 
 def open_csv_keeping_rows(logger: Any, family: str) -> None:
-    """A CSVLogger deletes the file that it finds."""
+    """Open a CSVLogger so that it appends to its file, which it would otherwise delete."""
     writer_class = importlib.import_module(f"{family}.loggers.csv_logs").ExperimentWriter
     writer_class._check_log_dir_exists = lambda self: None
     try:

@@ -13,7 +13,10 @@ def _family(module: types.ModuleType) -> str:
 
 
 def route_fits_through(manager: Callable[..., None]) -> None:
-    """It gets the Trainer, its package's name and `fit`'s arguments. Meanwhile, `trainer.fit` is Lightning's own."""
+    """Make every `Trainer.fit` call `manager` with the Trainer, its package's name and the arguments.
+
+    While `manager` runs, `trainer.fit` is Lightning's own again.
+    """
 
     def take_over(module: types.ModuleType) -> None:
         original = module.Trainer.fit
@@ -32,6 +35,7 @@ def route_fits_through(manager: Callable[..., None]) -> None:
 
 
 def adapt_arguments(adapt: Callable[[dict[str, Any], str], dict[str, Any]]) -> None:
+    """Pass every new Trainer's arguments, with its package's name, through `adapt`."""
     def take_over(module: types.ModuleType) -> None:
         original = module.Trainer.__init__
 

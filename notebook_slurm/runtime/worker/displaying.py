@@ -45,17 +45,21 @@ def _publish(data: dict[str, Any], metadata: dict[str, Any], display_id: str | N
     encoded = {
         kind: base64.b64encode(each).decode() if isinstance(each, bytes) else each for kind, each in data.items()
     }
-    with suppress(OSError):  # a full disk must not end the work
+    try:
         displays.add(_folder, {"data": encoded, "metadata": metadata}, display_id)
+    except OSError as error:  # a full disk must not end the work
+        with suppress(OSError):  # the log may be on that disk too
+            os.write(2, f"[nbslurm] an output could not be saved: {error}\n".encode(errors="replace"))
 
 
 def display(*objects: Any, raw: bool = False, display_id: str | bool | None = None, **_: Any) -> Any:
-    named = os.urandom(8).hex() if display_id is True else display_id or None
+    """Stand in for IPython's `display`."""
+    name = os.urandom(8).hex() if display_id is True else display_id
     for each in objects:
         data, metadata = (dict(each), {}) if raw else _formatter()(each)
         if data:  # an object may display itself, through further calls
-            _publish(data, metadata, named)
-    return importlib.import_module("IPython.display").DisplayHandle(named) if named else None
+            _publish(data, metadata, name or None)
+    return importlib.import_module("IPython.display").DisplayHandle(name) if name else None
 
 
 def _show_figure(figure: Any, *_: object, **__: object) -> None:
@@ -63,13 +67,14 @@ def _show_figure(figure: Any, *_: object, **__: object) -> None:
 
 
 def show_figures(*_: object, **__: object) -> None:
-    """As a notebook does on `plt.show()` and at the end of a cell."""
+    """Show and close the open figures, as a notebook does on `plt.show()` and at the end of a cell."""
     pyplot = sys.modules.get("matplotlib.pyplot")
-    for figure in map(pyplot.figure, pyplot.get_fignums()) if pyplot else ():
+    if pyplot is None:
+        return
+    for figure in map(pyplot.figure, pyplot.get_fignums()):
         if figure.axes:
             _show_figure(figure)
-    if pyplot:
-        pyplot.close("all")
+    pyplot.close("all")
 
 
 def _take_over_ipython(module: types.ModuleType) -> None:
@@ -86,6 +91,7 @@ def _take_over_tqdm(notebook: Any) -> None:
 
 
 def capture(folder: RunFolder) -> None:
+    """From now on, save what this process displays in the run's folder."""
     global _folder
     _folder = folder
     vars(builtins)["display"] = display

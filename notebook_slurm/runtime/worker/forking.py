@@ -1,28 +1,31 @@
-"""A fork from a process with threads can deadlock in the child before `os.fork` returns, on a lock that another
-thread held. A loader worker lost so hangs every rank for good, and torch forks new ones each epoch."""
+"""Replaces a forked process that is stuck before it begins.
+
+When a process with threads forks, the child can deadlock before `os.fork` returns, on a lock that another thread held.
+A loader worker that is lost in this way hangs every rank for good, and torch forks new ones each epoch.
+"""
 
 import os
 import select
 import signal
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _fork = os.fork
 
 
 def _fork_until_it_returns() -> int:
     while True:
-        ours, childs = os.pipe()
+        read_end, write_end = os.pipe()
         try:
             if (pid := _fork()) == 0:
-                os.write(childs, b".")
+                os.write(write_end, b".")
                 return 0
             poller = select.poll()
-            poller.register(ours, select.POLLIN)
-            if poller.poll(_PATIENCE_SECONDS * 1000):
+            poller.register(read_end, select.POLLIN)
+            if poller.poll(_TIMEOUT_SECONDS * 1000):
                 return pid
         finally:
-            os.close(ours)
-            os.close(childs)
+            os.close(read_end)
+            os.close(write_end)
         # It has run none of the caller's code, so another can take its place.
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)

@@ -18,7 +18,10 @@ def _is_from_a_cell(value: object) -> bool:
 
 
 def _load_and_name(pickled: bytes) -> object:
-    """In a spawned process, whose `__main__` is empty. What it sends back is pickled by name, so the names are set."""
+    """Unpickle a cell's class or function in a spawned process, and add it to the empty `__main__` there.
+
+    What the process sends back is pickled by name, so those names must exist.
+    """
     unpickler = pickle.Unpickler(io.BytesIO(pickled))
     value = unpickler.load()
     for definition in unpickler.load():
@@ -26,8 +29,8 @@ def _load_and_name(pickled: bytes) -> object:
     return value
 
 
-def _cells_by_value(self: ForkingPickler, value: Any) -> Any:
-    # Only as a process is started. After that, items of queues go by name, as usual.
+def _reduce_cell_definition(self: ForkingPickler, value: Any) -> Any:
+    # Pickle by value only while a process is being started. After that, items of queues go by name, as usual.
     if not _is_from_a_cell(value) or not get_spawning_popen():
         return NotImplemented
     definitions = []
@@ -47,4 +50,4 @@ def _cells_by_value(self: ForkingPickler, value: Any) -> Any:
 def prepare() -> None:
     """Fork by default, as Python did before 3.14, since then a process has all of the notebook's names at once."""
     python.fork_by_default()
-    ForkingPickler.reducer_override = _cells_by_value  # type: ignore[method-assign,assignment]
+    ForkingPickler.reducer_override = _reduce_cell_definition  # type: ignore[method-assign,assignment]

@@ -1,4 +1,4 @@
-"""The random state of a DataLoader's worker processes, which rides back with each batch."""
+"""Tracks the random states of a DataLoader's worker processes, which send them back with each batch."""
 
 import itertools
 import pickle
@@ -19,64 +19,70 @@ def _own_generators() -> Generators:
     return Generators({"dataset": info and info.dataset})
 
 
-def _arrive(key: int, worker: int, state: bytes, batch: Any) -> Any:
+def _receive_batch(key: int, worker: int, state: bytes, batch: Any) -> Any:
     if states := _by_key.get(key):
         states.arrived(worker, state)
     return batch
 
 
-class _Parcel:
-    """Unpickles, in the training process, as the bare batch."""
+class _BatchWithState:
+    """A batch and its worker's state. Unpickling it records the state, and gives the bare batch."""
 
     def __init__(self, *contents: Any) -> None:
         self._contents = contents
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, self._contents
+        return _receive_batch, self._contents
 
 
-class Collate:
+class CollateWithState:
+    """A `collate_fn` that runs the user's, and adds the worker's random state to the batch."""
+
     def __init__(self, collate: Callable[[Any], Any], key: int) -> None:
         self._collate, self._key = collate, key
         self._generators: Generators | None = None
 
-    def __call__(self, samples: Any) -> _Parcel:
+    def __call__(self, samples: Any) -> _BatchWithState:
         batch, info = self._collate(samples), get_worker_info()
         self._generators = self._generators or _own_generators()
-        return _Parcel(self._key, info and info.id, pickle.dumps(self._generators.capture()), batch)
+        return _BatchWithState(self._key, info and info.id, pickle.dumps(self._generators.capture()), batch)
 
 
-class Start:
+class RestoringWorkerInit:
     """A `worker_init_fn` that runs the user's and then puts the saved state in place."""
 
-    def __init__(self, users: Callable[[int], None] | None, states: dict[int, bytes]) -> None:
-        self._users, self._states = users, states
+    def __init__(self, users_init: Callable[[int], None] | None, states: dict[int, bytes]) -> None:
+        self._users_init, self._states = users_init, states
 
     def __call__(self, worker: int) -> None:
-        if self._users:
-            self._users(worker)
+        if self._users_init:
+            self._users_init(worker)
         if worker in self._states:
             _own_generators().restore(pickle.loads(self._states[worker]))
 
 
 class WorkerStates:
-    """Workers take batches in turn, so a worker's n-th arrival of an epoch is batch `worker + n * workers`."""
+    """The recent random states of one loader's workers.
+
+    Workers take batches in turn, so the n-th batch that arrives from a worker is batch `worker + n * workers` of the
+    epoch.
+    """
 
     def __init__(self, workers: int, prefetch: int) -> None:
         self.key = next(_keys)
         _by_key[self.key] = self
         self._workers = workers
         self._kept = prefetch * workers + 4
-        self._arrivals: list[dict[int, bytes]] = [{} for _ in range(workers)]  # by how many had come with it
+        self._arrivals: list[dict[int, bytes]] = [{} for _ in range(workers)]  # by the worker's count of batches
         self._counts = [0] * workers
         self.at_epoch_start: dict[int, bytes] = {}
 
-    def _share(self, worker: int, batches: int) -> int:
+    def _batches_made_by(self, worker: int, batches: int) -> int:
         return len(range(worker, batches, self._workers))
 
     def start(self, states: dict[int, bytes], batches: int = 0) -> None:
-        """The workers have these states once `batches` of the epoch are made."""
-        self._counts = [self._share(worker, batches) for worker in range(self._workers)]
+        """Start counting from the point at which `batches` of the epoch are made, and the workers have these states."""
+        self._counts = [self._batches_made_by(worker, batches) for worker in range(self._workers)]
         self._arrivals = [
             {count: states[worker]} if worker in states else {} for worker, count in enumerate(self._counts)
         ]
@@ -92,5 +98,6 @@ class WorkerStates:
         self._arrivals[worker].pop(count - self._kept, None)
 
     def after(self, batches: int) -> dict[int, bytes]:
-        found = (arrivals.get(self._share(worker, batches)) for worker, arrivals in enumerate(self._arrivals))
+        """Return each worker's state at the point at which `batches` of the epoch were made."""
+        found = (arrivals.get(self._batches_made_by(worker, batches)) for worker, arrivals in enumerate(self._arrivals))
         return {worker: state for worker, state in enumerate(found) if state}

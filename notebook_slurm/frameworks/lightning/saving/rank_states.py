@@ -24,19 +24,19 @@ T = TypeVar("T")
 
 @functools.lru_cache(maxsize=1)
 def _cpu_group(world: dist.ProcessGroup) -> Any:
-    """NCCL would put every rank's bytes on every GPU, which training may have filled."""
+    """Return a gloo group. NCCL would put every rank's bytes on every GPU, which training may have filled."""
     return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo")
 
 
 def gather(value: T, world_size: int) -> list[T]:
     """Return every rank's value, on every rank."""
-    everyones = [value] * world_size
+    gathered = [value] * world_size
     if world_size > 1:
-        dist.all_gather_object(everyones, value, group=_cpu_group(dist.group.WORLD))
-    return everyones
+        dist.all_gather_object(gathered, value, group=_cpu_group(dist.group.WORLD))
+    return gathered
 
 
-def _cut(state: bytes) -> list[bytes]:
+def _cut_at_tensors(state: bytes) -> list[bytes]:
     cuts = [0]
     with zipfile.ZipFile(io.BytesIO(state)) as archive:
         for entry in archive.infolist():
@@ -50,7 +50,7 @@ def _cut(state: bytes) -> list[bytes]:
 
 def collect(state: bytes, rank: int, world_size: int, every_rank_writes: bool) -> dict[str, Any]:
     """Call on every rank. Return the checkpoint's entry under KEY, which is whole on the ranks that write it."""
-    pieces = _cut(state) if world_size > 1 else [state]
+    pieces = _cut_at_tensors(state) if world_size > 1 else [state]
     names = [xxhash.xxh3_128_hexdigest(piece) for piece in pieces]
     names_by_rank = gather(names, world_size)
     on_earlier_ranks = set(itertools.chain(*names_by_rank[:rank]))

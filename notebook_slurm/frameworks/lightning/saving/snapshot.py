@@ -1,4 +1,4 @@
-"""One rank's state beyond Lightning's checkpoint, gathered from the parts that each know one kind."""
+"""Captures and restores all of one rank's state that Lightning's checkpoint leaves out."""
 
 import itertools
 import sys
@@ -20,7 +20,7 @@ from notebook_slurm.resume.tensors import ModuleTensors
 
 
 class Snapshots:
-    """Built when the model is set up, before `on_fit_start`."""
+    """Gathers a rank's state from the parts that each know one kind. Build it before `on_fit_start`."""
 
     def __init__(self, internals: Internals, position: DataPosition, is_sharded: bool) -> None:
         self._internals, self._position, self._is_sharded = internals, position, is_sharded
@@ -34,8 +34,8 @@ class Snapshots:
             self._roots[next(name for name in names if name not in self._roots)] = callback
         self._attributes = Attributes(self._namespaces, internals.attribute_names_of_its_own(), model, self._device)
         self.parallel = DataParallel(trainer.model) if isinstance(trainer.model, DistributedDataParallel) else None
-        # In the order of restoring: regrouping DDP's buckets clears the gradients.
-        self._parts: dict[str, Any] = {
+        # These are restored in this order, since regrouping DDP's buckets clears the gradients.
+        self._parts: dict[str, DataParallel | ModuleTensors | None] = {
             "parallel": self.parallel,
             "tensors": None if is_sharded else ModuleTensors(model, not model.automatic_optimization),
         }
@@ -44,7 +44,10 @@ class Snapshots:
         self._attributes.begin_training()
 
     def _namespaces(self) -> dict[str, dict[str, Any]]:
-        """Where the user's state may lie. A Dataset's is left to the position: it may be a cache of any size."""
+        """Return the namespaces that may hold the user's state.
+
+        A Dataset's is left to DataPosition, since it may hold a cache of any size.
+        """
         found = reachable.walk(self._roots | self._position.roots | reachable.notebook_globals(), but_not_into=Dataset)
         holders = (SimpleNamespace, Namespace, Sampler)
         namespaces = {
@@ -77,7 +80,7 @@ class Snapshots:
         }
 
     def restore(self, saved: dict[str, Any], saved_world_size: int) -> list[str]:
-        """Returns what keeps it from being exact."""
+        """Restore what `capture` returned, and return the reasons why the resume is not exact."""
         world_size = self._trainer.world_size
         differing = verify.differences(saved["conditions"], verify.conditions(world_size, self._device))
         self._internals.restore_loops(saved["loops"])
@@ -94,12 +97,12 @@ class Snapshots:
         return differing
 
     def restore_data(self, saved: dict[str, Any]) -> None:
-        """Again, after a look at the next batch."""
+        """Return to the saved place in the data once more, after the next batch was taken to check it."""
         self._position.restore(saved["data"])
         self.generators().restore(saved["random"])
 
     def capture_end(self) -> dict[str, Any]:
-        """What a fit that has ended leaves to the code after it."""
+        """Return the state that a finished fit leaves to the code after it."""
         return {
             "attributes": self._attributes.capture(),
             "random": self.generators().capture(),
