@@ -86,10 +86,10 @@ REFUSED = {
     "array": "ns.map makes an array",
     "test_only": "use dry-run",
 }
-# The job script depends on these, so they must be given as options and not in sbatch_args or srun_args.
-_NOT_IN_EXTRA_ARGS = {"nodes", "ntasks", "ntasks_per_node", "gpus", "gpus_per_node", "gpus_per_task", "clusters", "chdir"}
-MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 _GPU_OPTIONS = ("gpus", "gpus_per_node", "gpus_per_task")
+# The job script depends on these, so they must be given as options and not in sbatch_args or srun_args.
+_NOT_IN_EXTRA_ARGS = {"nodes", "ntasks", "ntasks_per_node", *_GPU_OPTIONS, "clusters", "chdir"}
+MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 # Each group holds ways to say one thing. A later layer that uses any of them replaces them all.
 _ALTERNATIVES = (
     MEMORY,

@@ -67,4 +67,6 @@ def tags(names: list[str], salt: str) -> dict[str, str]:
 
 def changed(names: list[str], earlier_tags: Mapping[str, str], salt: str) -> list[str]:
     """Return those of the names whose values are not the ones that `tags` saw."""
-    return [name for name in names if not _LOGIN_VARIABLE.fullmatch(name) and earlier_tags.get(name) != _tag(name, salt)]
+    return [
+        name for name in names if not _LOGIN_VARIABLE.fullmatch(name) and earlier_tags.get(name) != _tag(name, salt)
+    ]

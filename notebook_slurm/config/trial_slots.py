@@ -51,7 +51,9 @@ class Slots:
     def at_once(self) -> int:
         """Return how many trials can run at the same time."""
         together, groups = (self.nodes, 1) if self.spreads else (1, self.nodes)
-        fitting = min(_how_many_fit(self.cpus * together, self.trial_cpus), _how_many_fit(self.gpus * together, self.trial_gpus))
+        fitting = min(
+            _how_many_fit(self.cpus * together, self.trial_cpus), _how_many_fit(self.gpus * together, self.trial_gpus)
+        )
         return int(min(fitting, self.cpus * 1000)) * groups
 
     def require_fit(self) -> None:
@@ -66,7 +68,9 @@ class Slots:
         needed = _cpus_and_gpus(self.trial_cpus, self.trial_gpus)
         available = _cpus_and_gpus(self.cpus * nodes_per_trial, self.gpus * nodes_per_trial)
         place = "the job" if self.spreads else "a node"
-        raise UsageError(f"A trial needs {needed}, but {place} has {available}. Ask for {advice}, or for smaller trials.")
+        raise UsageError(
+            f"A trial needs {needed}, but {place} has {available}. Ask for {advice}, or for smaller trials."
+        )
 
     def describe(self, at_most: float = math.inf) -> str:
         """Return a line that says how many trials run at once, what stays idle, and which option would use it."""

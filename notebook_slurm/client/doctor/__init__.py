@@ -1,1 +1,1 @@
-"""`nbslurm doctor`: looks at this machine, then proves the rest with small jobs."""
+"""The checks of `nbslurm doctor`, which looks at this machine and then tries the cluster with small jobs."""

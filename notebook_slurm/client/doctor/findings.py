@@ -1,9 +1,9 @@
 """What the doctor finds, and how it waits for its jobs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from enum import StrEnum
 
 from notebook_slurm.client import cleaning, controls
 from notebook_slurm.client.run import Run
@@ -13,30 +13,44 @@ QUEUE_SECONDS = 600
 _LEAVING_SECONDS = 60
 
 
+class Result(StrEnum):
+    """How a check came out. The values are printed, and are the "verdict" of the JSON report."""
+
+    OK = "ok"
+    NOTE = "note"
+    FAIL = "FAIL"
+
+
 @dataclass
 class Finding:
-    verdict: Literal["ok", "note", "FAIL"]
+    """The result of one check, which is one line of the doctor's output."""
+
+    result: Result
     subject: str
     text: str
 
 
+def has_failure(findings: Iterable[Finding]) -> bool:
+    return any(finding.result is Result.FAIL for finding in findings)
+
+
 def options_for_job(call: Options, name: str) -> Options:
-    """Return the user's options, less those that would keep a job of the doctor's from running as itself."""
+    """Return the user's options for one of the doctor's jobs, which must go straight to the queue."""
     return {"time": "5m"} | call | {"name": name, "check": False, "dry_run": False, "session": False, "after": None}
 
 
-def happens(run: Run, condition: Callable[[], object], seconds: float) -> bool:
+def wait_for(run: Run, condition: Callable[[], object], seconds: float) -> bool:
     """Wait until the condition holds, the run ends or the time is up, and return whether it holds."""
     controls.wait_until(run.tracker, lambda: condition() or not run.tracker.is_live, seconds)
     return bool(condition())
 
 
-def state_of(run: Run) -> str:
+def describe_state(run: Run) -> str:
     return f"the run is {run.state}: {run.summary().reason}".removesuffix(": ").rstrip(".")
 
 
 def where_to_look(run: Run) -> Finding:
-    return Finding("note", "job", f"`nbslurm show {run.id}` and `nbslurm logs {run.id}` say more")
+    return Finding(Result.NOTE, "job", f"`nbslurm show {run.id}` and `nbslurm logs {run.id}` say more")
 
 
 def await_end_of_job(run: Run) -> None:

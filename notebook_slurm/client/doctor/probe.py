@@ -20,8 +20,8 @@ _LIBRARIES = ("notebook-slurm", "torch", "lightning", "cloudpickle", "numpy")
 
 
 @dataclass
-class Seen:
-    """What rank 0 found."""
+class Observations:
+    """What rank 0 found on its node."""
 
     host: str
     python: str
@@ -43,6 +43,7 @@ def lock_held_by_doctor(folder: RunFolder) -> Path:
 
 
 def _try_locks(folder: RunFolder) -> str | None:
+    """Return what is wrong with locks in the run's folder, or None if they work."""
     try:
         if locks.try_to_take(lock_held_by_doctor(folder), "probe"):
             return "it could take a lock that this machine holds"
@@ -53,6 +54,7 @@ def _try_locks(folder: RunFolder) -> str | None:
 
 
 def _try_process_group(backend: str) -> str | None:
+    """Return what went wrong when the ranks added up a tensor, or None if it worked."""
     try:
         import torch
         import torch.distributed as dist
@@ -68,14 +70,16 @@ def _try_process_group(backend: str) -> str | None:
     return None if total == size else f"{size} ranks added up their ones to {total}"
 
 
-def run(root: Path, has_gpus: bool) -> Seen:
+def run(root: Path, has_gpus: bool) -> Observations:
     """Wait for the request to save. After the requeue that follows, try the rest."""
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         signal.signal(signal.SIGUSR1, lambda *_: print(SIGNALLED))
         print(READY)
         time.sleep(3600)
     print(RESTARTED)
-    backend = None if os.environ["WORLD_SIZE"] == "1" else "nccl" if has_gpus else "gloo"
-    group_fault = _try_process_group(backend) if backend else None
+    backend = group_fault = None
+    if os.environ["WORLD_SIZE"] != "1":
+        backend = "nccl" if has_gpus else "gloo"
+        group_fault = _try_process_group(backend)
     lock_fault = _try_locks(RunFolder(root / os.environ["TORCHELASTIC_RUN_ID"]))
-    return Seen(socket.gethostname(), sys.executable, versions(), lock_fault, backend, group_fault)
+    return Observations(socket.gethostname(), sys.executable, versions(), lock_fault, backend, group_fault)

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from notebook_slurm.backends.slurm import commands
 from notebook_slurm.client.doctor import probe
-from notebook_slurm.client.doctor.findings import Finding
+from notebook_slurm.client.doctor.findings import Finding, has_failure
 from notebook_slurm.config import settings, values
 from notebook_slurm.config.options import PARSERS, Options
 from notebook_slurm.errors import NotebookSlurmError
@@ -43,24 +43,26 @@ _PHRASES = (
 
 
 def _slurm_settings(options: Options) -> dict[str, str] | None:
-    with suppress(NotebookSlurmError):
+    try:
         config = commands.command("scontrol", "show", "config", cluster=options.get("clusters"))
-        return {found[1]: found[0].partition("= ")[2] for found in _SLURM_SETTINGS.finditer(config)}
-    return None
+    except NotebookSlurmError:  # the report then has null here, and still holds the findings
+        return None
+    return {found[1]: found[0].partition("= ")[2] for found in _SLURM_SETTINGS.finditer(config)}
 
 
 def _without_text(finding: Finding) -> dict[str, object]:
     mentions = [phrase for phrase in _PHRASES if phrase in finding.text]
-    return {"verdict": finding.verdict, "subject": finding.subject, "mentions": mentions}
+    return {"verdict": finding.result.value, "subject": finding.subject, "mentions": mentions}
 
 
 def as_json(found: list[Finding], call: Options) -> str:
+    """Return the report, which holds no name, path or text of the user's."""
     options = call
     with suppress(NotebookSlurmError):  # the findings say that something is wrong with the settings
         options = settings.resolve(call)
     is_conda = os.path.isdir(os.path.join(sys.base_prefix, "conda-meta"))
     report = {
-        "passed": all(each.verdict != "FAIL" for each in found),
+        "passed": not has_failure(found),
         "versions": probe.versions(),
         "system": {"machine": platform.machine(), "libc": " ".join(platform.libc_ver()), "conda": is_conda},
         "inside_a_job": "SLURM_JOB_ID" in os.environ,

@@ -1,4 +1,4 @@
-"""The doctor's proof of exactness: a tiny model is trained twice, and one of the two runs is requeued."""
+"""Checks that a resume is exact: a tiny model is trained twice, and one of the two runs is requeued."""
 
 import os
 import time
@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from notebook_slurm.client.doctor import findings
-from notebook_slurm.client.doctor.findings import QUEUE_SECONDS, Finding, happens, state_of
+from notebook_slurm.client.doctor.findings import QUEUE_SECONDS, Finding, Result, describe_state, wait_for
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import fit
 from notebook_slurm.config.layout import plan
@@ -23,7 +23,7 @@ _STEPS_BEFORE_REQUEUE = 5
 
 
 class TinyModel(L.LightningModule):
-    """Its dropout and its shuffled data make the weights depend on every random stream."""
+    """A model whose dropout and shuffled data make its weights depend on every random stream."""
 
     def __init__(self, waits_for_requeue: bool) -> None:
         super().__init__()
@@ -52,36 +52,46 @@ def _submit(call: Options, has_gpus: bool, waits_for_requeue: bool) -> Run:
 def _compare(requeued: Run, left_alone: Run) -> Finding:
     submission = requeued.tracker.history.submission
     count = submission.tasks
-    where = f"{count} {'GPU' if submission.gpus else 'CPU task'}{'s' if count > 1 else ''}"
-    said = next((line for line in requeued.history if line.startswith("resumed")), "did not resume from a checkpoint")
+    unit = "GPU" if submission.gpus else "CPU task"
+    where = f"{count} {unit}s" if count > 1 else f"{count} {unit}"
+    how_it_resumed = next(
+        (line for line in requeued.history if line.startswith("resumed")), "did not resume from a checkpoint"
+    )
     first, second = requeued.result().state_dict(), left_alone.result().state_dict()
-    gap = max(float((first[name] - second[name]).abs().max()) for name in first)
-    if gap == 0 and said.startswith("resumed"):
-        return Finding(
-            "ok", "training", f"on {where}, a fit that {said} has the weights of one left alone, bit for bit"
-        )
+    difference = max(float((first[name] - second[name]).abs().max()) for name in first)
+    subject = f"on {where}, a fit that {how_it_resumed}"
+    if difference == 0 and how_it_resumed.startswith("resumed"):
+        return Finding(Result.OK, "training", f"{subject} has the weights of one left alone, bit for bit")
     nodes = ", ".join(each.nodes for run in (requeued, left_alone) for each in run.tracker.history.attempts)
     advice = f"If these nodes have different hardware ({nodes}), keep to one kind with --constraint."
-    return Finding(
-        "FAIL", "training", f"on {where}, a fit that {said} differs by {gap:.3g} from one left alone. {advice}"
-    )
+    return Finding(Result.FAIL, "training", f"{subject} differs by {difference:.3g} from one left alone. {advice}")
+
+
+def _completes(run: Run) -> bool:
+    wait_for(run, lambda: not run.tracker.is_live, QUEUE_SECONDS)
+    return run.state == "completed"
+
+
+def _did_not_finish(run: Run) -> Finding:
+    return Finding(Result.FAIL, "training", f"{run.id} did not finish; {describe_state(run)}.")
 
 
 def _train_twice(call: Options, has_gpus: bool, runs: list[Run]) -> Finding:
-    """The runs are added to `runs`, so that the caller can end them whatever happens."""
+    """Train and compare the two runs. They are added to `runs`, so that the caller can always end them."""
     runs.append(requeued := _submit(call, has_gpus, waits_for_requeue=True))
     with suppress(SlurmError):  # a debug QOS often allows one job at a time, so it is tried again below
         runs.append(_submit(call, has_gpus, waits_for_requeue=False))
-    if happens(requeued, lambda: requeued.step >= _STEPS_BEFORE_REQUEUE, QUEUE_SECONDS) and requeued.tracker.is_live:
+    if wait_for(requeued, lambda: requeued.step >= _STEPS_BEFORE_REQUEUE, QUEUE_SECONDS) and requeued.tracker.is_live:
         requeued.requeue()
-    for place in range(2):
-        if place == len(runs):
-            findings.await_end_of_job(requeued)
-            runs.append(_submit(call, has_gpus, waits_for_requeue=False))
-        happens(run := runs[place], lambda: False, QUEUE_SECONDS)
-        if run.state != "completed":
-            return Finding("FAIL", "training", f"{run.id} did not finish; {state_of(run)}.")
-    return _compare(*runs)
+    if not _completes(requeued):
+        return _did_not_finish(requeued)
+    if len(runs) == 1:
+        findings.await_end_of_job(requeued)
+        runs.append(_submit(call, has_gpus, waits_for_requeue=False))
+    left_alone = runs[1]
+    if not _completes(left_alone):
+        return _did_not_finish(left_alone)
+    return _compare(requeued, left_alone)
 
 
 def examine(call: Options, options: Options) -> Iterator[Finding]:
@@ -89,13 +99,13 @@ def examine(call: Options, options: Options) -> Iterator[Finding]:
     try:
         finding = _train_twice(call, bool(plan(options, "fit").gpus), runs)
     except NotebookSlurmError as error:
-        finding = Finding("FAIL", "training", str(error))
+        finding = Finding(Result.FAIL, "training", str(error))
     finally:
         for run in runs:
             run.cancel()
     yield finding
     for run in runs:
-        if finding.verdict == "ok":
+        if finding.result is Result.OK:
             findings.remove(run)
         else:
             yield findings.where_to_look(run)

@@ -86,6 +86,7 @@ def _settings(group: Group) -> set[str]:
 
 def _merged_optimizer(saved: Any, began: list[Group], fresh: Any, now: list[Group], changed: set[str]) -> Any:
     """Return an optimizer's state_dict for the fork. Parameters in `changed` lose their saved state."""
+
     def places(groups: list[Group], named: list[Group]) -> dict[str, int]:
         pairs = zip(groups, named, strict=False)
         return {
@@ -227,6 +228,7 @@ def record_rate(model: Any, rate: float | None) -> None:
 
 def mismatched_weights(own: dict[str, Any], saved: dict[str, Any]) -> set[str]:
     """Return the names of the model's weights that the checkpoint lacks, or has in another shape."""
+
     def fits(name: str) -> bool:
         is_shaped = isinstance(own[name], torch.Tensor) and not torch.nn.parameter.is_lazy(own[name])
         return name in saved and (not is_shaped or own[name].shape == saved[name].shape)

@@ -36,6 +36,7 @@ def route_fits_through(manager: Callable[..., None]) -> None:
 
 def adapt_arguments(adapt: Callable[[dict[str, Any], str], dict[str, Any]]) -> None:
     """Pass every new Trainer's arguments, with its package's name, through `adapt`."""
+
     def take_over(module: types.ModuleType) -> None:
         original = module.Trainer.__init__
 

@@ -1,7 +1,6 @@
 """`nbslurm demo`: a small classifier learns three interleaved spirals, and is requeued half-way."""
 
 import time
-from typing import Any
 
 import lightning as L
 import torch
@@ -19,12 +18,13 @@ Batch = tuple[torch.Tensor, torch.Tensor]
 
 
 def spirals(count: int) -> Batch:
+    """Return random points on three spirals, and the number of the spiral that each is on."""
     arm, radius = torch.randint(3, (count,)), torch.rand(count)
     angle = arm * 2 * torch.pi / 3 + radius * 9 + torch.randn(count) * 0.3
     return torch.stack([angle.cos(), angle.sin()], dim=1) * radius[:, None] * 3, arm
 
 
-def _classifier() -> Any:
+def _classifier() -> L.LightningModule:
     # Defined in a function, so that it travels by value as a class from a cell does.
     class Spirals(L.LightningModule):
         def __init__(self) -> None:
@@ -38,13 +38,17 @@ def _classifier() -> Any:
                 nn.Linear(128, 3),
             )
 
+        def forward(self, points: torch.Tensor) -> torch.Tensor:
+            logits: torch.Tensor = self.net(points)
+            return logits
+
         def training_step(self, batch: Batch) -> torch.Tensor:
-            loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+            loss = nn.functional.cross_entropy(self(batch[0]), batch[1])
             self.log("train_loss", loss)
             return loss
 
         def validation_step(self, batch: Batch) -> None:
-            self.log("val_accuracy", (self.net(batch[0]).argmax(dim=1) == batch[1]).float().mean())
+            self.log("val_accuracy", (self(batch[0]).argmax(dim=1) == batch[1]).float().mean())
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return torch.optim.Adam(self.parameters(), lr=1e-3)
@@ -53,12 +57,13 @@ def _classifier() -> Any:
 
 
 def _watch(run: Run, console: Console) -> None:
+    """Show the run's progress until it ends, and requeue it once on the way."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TextColumn("{task.fields[detail]}", markup=False),
     )
-    told, requeued, tenths = 0, False, 0
+    lines_printed, requeued, tenths_printed = 0, False, 0
     with Progress(*columns, console=console) as progress:
         bar = progress.add_task("pending", total=1, detail="")
         while True:
@@ -69,11 +74,11 @@ def _watch(run: Run, console: Console) -> None:
                 completed=summary.fraction or 0,
                 detail=summary.progress or summary.reason,
             )
-            for line in run.history[told:]:
+            for line in run.history[lines_printed:]:
                 console.print(line)
-                told += 1
-            if not console.is_terminal and int((summary.fraction or 0) * 10) > tenths:
-                tenths = int((summary.fraction or 0) * 10)
+                lines_printed += 1
+            if not console.is_terminal and int((summary.fraction or 0) * 10) > tenths_printed:
+                tenths_printed = int((summary.fraction or 0) * 10)
                 console.print(summary.progress)
             if state not in states.LIVE:
                 return
@@ -92,7 +97,7 @@ def main(options: Options) -> None:
     validation = DataLoader(TensorDataset(points, arms), batch_size=500)
 
     def accuracy() -> float:
-        return float((model.net(points).argmax(dim=1) == arms).float().mean())
+        return float((model(points).argmax(dim=1) == arms).float().mean())
 
     before = accuracy()
     trainer = {"max_epochs": 15, "logger": False, "enable_checkpointing": False}

@@ -1,1 +1,1 @@
-"""Magics and widgets."""
+"""The IPython magics, each in a module of its own."""

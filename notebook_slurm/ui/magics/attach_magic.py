@@ -1,4 +1,4 @@
-"""`%slurm_attach`."""
+"""`%slurm_attach` finds an earlier run and shows its panel."""
 
 from notebook_slurm.client import finding
 from notebook_slurm.client.run import Run
@@ -17,5 +17,6 @@ def run(line: Line) -> Run | None:
         if not (runs := finding.runs()):
             raise UsageError("You have no runs yet; %slurm_fit model starts one.")
         return widgets.present(runs[-1], wait)
-    key = line.namespace[words[0]] if isinstance(line.namespace.get(words[0]), Run) else line.expand("", words[0])
+    variable = line.namespace.get(words[0])
+    key = variable if isinstance(variable, Run) else line.expand("", words[0])
     return widgets.present(finding.attach(key if isinstance(key, Run) else str(key)), wait)

@@ -1,4 +1,4 @@
-"""Tab completion of flags, partitions, profiles and run ids on the line of any of our magics."""
+"""Completes flags, partitions, profiles and run ids when Tab is pressed on the line of one of our magics."""
 
 import functools
 import re
@@ -13,14 +13,14 @@ from notebook_slurm.errors import NotebookSlurmError
 
 _LINE = re.compile(r"\s*(?:[\w.,\s]+=\s*)?(?P<percents>%%?)(?P<magic>slurm(?:_\w+)?)(?P<rest>\s.*)")
 _TAKE_NO_OPTIONS = ("slurm_attach", "slurm_panel")
-_PATIENCE_SECONDS = 2
+_SINFO_TIMEOUT_SECONDS = 2
 
 
 @functools.cache
 def _partitions() -> list[str]:
     from notebook_slurm.backends.slurm import commands
 
-    return commands.command("sinfo", "-h", "-o", "%R", patience=_PATIENCE_SECONDS).split()
+    return commands.command("sinfo", "-h", "-o", "%R", patience=_SINFO_TIMEOUT_SECONDS).split()
 
 
 def _run_ids() -> list[str]:
@@ -40,7 +40,7 @@ _VALUES: dict[str, Callable[[], list[str]]] = {"partition": _partitions, "after"
 
 
 def _candidates(magic: str, help: str, words: list[str]) -> Iterable[str]:
-    """For the last of the words."""
+    """Return what the last of the words could be, given the magic and the word before it."""
     from notebook_slurm.config import options
 
     *_, before, word = "", *words
@@ -68,6 +68,7 @@ def install(shell: InteractiveShell) -> None:
         found: list[str] = []
         line = _LINE.fullmatch(context.text_until_cursor)
         if line and (magic := shell.find_magic(line["magic"], "cell" if line["percents"] == "%%" else "line")):
+            # Tab has nowhere to show an error. A silent Slurm or a bad settings file is reported when the cell runs.
             with suppress(NotebookSlurmError, OSError):
                 candidates = _candidates(line["magic"], magic.__doc__ or "", re.split(r"\s+", line["rest"])[1:])
                 found = sorted({each for each in candidates if each.startswith(context.token)})

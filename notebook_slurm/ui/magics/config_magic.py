@@ -1,4 +1,4 @@
-"""`%slurm_config`."""
+"""`%slurm_config` sets and shows this kernel's default options."""
 
 from notebook_slurm.config import options, settings
 from notebook_slurm.errors import UsageError
@@ -33,7 +33,7 @@ def run(line: Line) -> None:
     after = options.combine(before, given, dict.fromkeys(set(unset) & before.keys()))
     settings.kernel_defaults = after
     try:
-        settings.layers()
+        settings.layers()  # this raises for a profile that no file defines
     except UsageError:
         settings.kernel_defaults = before
         raise

@@ -1,4 +1,4 @@
-"""`%load_ext notebook_slurm`. What a magic needs is imported when it is first used."""
+"""Registers the magics for `%load_ext notebook_slurm`. What a magic needs is imported when it is first used."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -20,16 +20,38 @@ class SlurmMagics(Magics):
     @needs_local_scope
     @line_magic
     def slurm_fit(self, line: str, local_ns: dict[str, Any] | None = None) -> "Run | None":
-        """Train a LightningModule in a Slurm job, and show its panel.
+        """Train a LightningModule in a Slurm job, show its panel, and return the Run.
 
+        Usage:
+            %slurm_fit model [data] [trainer] [options]
+
+        Examples:
             run = %slurm_fit model
             run = %slurm_fit model dm trainer --gpus 4 --time 8h
             run = %slurm_fit model train_loader val_loader --max-epochs 20 --nodes 2
 
-        Arguments are Python expressions, told apart by type; a dict holds a Trainer's arguments.
-        Options are sbatch's, and --name, --profile, --setup, --max-epochs, --max-steps, --ckpt-path,
-        --checkpoint-every, --max-requeues, --after, --python, --wrapper, --local, --check, --dry-run and --wait.
-        Values may use $name and {expression}.
+        The arguments are Python expressions, and are told apart by their types. A dict
+        is taken as a Trainer's arguments. If you name no Trainer, or no data for a model
+        without loaders of its own, the notebook's only Trainer or DataModule is used.
+
+        Options are sbatch's, such as --gpus, --time and --partition. The others include:
+            --name NAME              Name the run.
+            --profile NAME           Use a named set of options from a settings file.
+            --setup LINE             Run a shell line first, such as "module load cuda".
+            --max-epochs N           Override the Trainer's max_epochs.
+            --max-steps N            Override the Trainer's max_steps.
+            --ckpt-path PATH         Start from this Lightning checkpoint.
+            --checkpoint-every TIME  Save this often. The default is 15m.
+            --max-requeues N         Requeue at most N times at the time limit.
+            --after RUN              Start once that run has completed.
+            --python PATH            Run the tasks with another interpreter.
+            --wrapper COMMAND        Put a command, such as a container's, before Python.
+            --local                  Run on this machine, without Slurm.
+            --check                  Try the work here before it is queued.
+            --dry-run                Print the job script, and submit nothing.
+            --wait                   Block until the run has ended.
+
+        An option's value may use the notebook's variables, as $name or {expression}.
         """
         from notebook_slurm.ui.magics import fit_magic, parse_line
 
@@ -40,14 +62,28 @@ class SlurmMagics(Magics):
     @needs_local_scope
     @line_magic
     def slurm_tune(self, line: str, local_ns: dict[str, Any] | None = None) -> "Run | None":
-        """Run Ray Tune in a Slurm job, on a Ray cluster of its own, and show its panel.
+        """Run a Ray Tune sweep in a Slurm job, show its panel, and return the Sweep.
 
-            sweep = %slurm_tune objective space --samples 64 --metric val_loss --mode min -c 32 --trial-cpus 4
-            sweep = %slurm_tune Net space dm --max-epochs 20 --metric val_loss --mode min --scheduler asha --gpus 4
+        Usage:
+            %slurm_tune trainable space [data] [trainer] [options]
 
-        The first argument is a function of a config, a LightningModule class, a Trainable class or a TorchTrainer.
-        Options are those of %slurm_fit, and --samples, --metric, --mode, --scheduler (asha, pbt or an object),
-        --search (optuna or an object), --trial-cpus, --trial-gpus, --max-concurrent and --stop.
+        Examples:
+            sweep = %slurm_tune objective space --samples 64 --metric loss --mode min -c 32
+            sweep = %slurm_tune Net space dm --metric val_loss --mode min --scheduler asha
+
+        The trainable is a function of a config, a LightningModule class, a Trainable
+        class or a TorchTrainer. The job starts a Ray cluster of its own.
+
+        Options are those of %slurm_fit, and these:
+            --samples N         Draw this many samples from the search space.
+            --metric NAME       Compare the trials by this metric.
+            --mode MODE         Say whether its min or its max is best.
+            --scheduler NAME    Use asha, pbt or a scheduler object.
+            --search NAME       Use optuna or a searcher object.
+            --trial-cpus N      Give each trial this many CPUs.
+            --trial-gpus N      Give each trial this many GPUs, or a fraction of one.
+            --max-concurrent N  Run at most this many trials at once.
+            --stop CRITERIA     Stop trials by these criteria, as Ray Tune's stop does.
         """
         from notebook_slurm.ui.magics import parse_line, tune_magic
 
@@ -57,14 +93,21 @@ class SlurmMagics(Magics):
     @needs_local_scope
     @cell_magic
     def slurm(self, line: str, cell: str, local_ns: dict[str, Any] | None = None) -> Any:
-        """Run this cell in a job or in the session, with the variables that it reads, and show its panel.
+        """Run this cell in a Slurm job, or in the notebook's session, and show its panel.
 
-            %%slurm --gpus 1 --out predictions,score      # waits, and assigns them here
-            %%slurm --gpus 4 --out model --run run        # returns at once; run.result() assigns them
-            %%slurm --wait                                # the cell's value is its last expression
+        The variables that the cell reads are sent with it. A Trainer that is built in
+        the cell gets metrics, controls and exact resume.
 
-        A Trainer that is built in the cell gets metrics, controls and exact resume.
-        Options are those of %slurm_fit, and --out and --run.
+        Examples:
+            %%slurm --gpus 1 --out predictions,score
+            %%slurm --gpus 4 --out model --run run
+            %%slurm --wait
+
+        Options are those of %slurm_fit, and these:
+            --out NAMES  Wait for the job, and assign these variables in the notebook.
+            --run NAME   Assign the Run to NAME, and do not wait for --out. Its result()
+                         assigns those variables later.
+            --wait       Wait for the job, and return the cell's last expression.
         """
         from notebook_slurm.ui.magics import cell_magic, parse_line
 
@@ -74,14 +117,23 @@ class SlurmMagics(Magics):
     @needs_local_scope
     @line_magic
     def slurm_session(self, line: str, local_ns: dict[str, Any] | None = None) -> "Run | None":
-        """Hold an allocation with the libraries imported. This notebook's later runs start in it at once.
+        """Hold an allocation with the libraries imported, so that runs start in it at once.
 
+        While the session is open, this notebook's runs go to it instead of the queue.
+
+        Usage:
+            %slurm_session start [options]    Start a session, and return it.
+            %slurm_session status [ID]        Show the session's panel.
+            %slurm_session stop [ID]          End the session, and free its nodes.
+            %slurm_session use ID             Join one that another notebook started.
+
+        Example:
             session = %slurm_session start --gpus 1 --time 2h
-            %slurm_session status
-            %slurm_session stop
-            %slurm_session use session-3f2a               # one that another notebook started
 
-        Options are those of %slurm_fit, and --idle-timeout (15m) and --preload. --wait blocks until it is warm.
+        The options of start are those of %slurm_fit, and these:
+            --idle-timeout TIME  End after this long without a run. The default is 15m.
+            --preload MODULES    Import these libraries, beside torch and Lightning.
+            --wait               Block until the session is ready for runs.
         """
         from notebook_slurm.ui.magics import parse_line, session_magic
 
@@ -91,10 +143,14 @@ class SlurmMagics(Magics):
     @needs_local_scope
     @line_magic
     def slurm_attach(self, line: str, local_ns: dict[str, Any] | None = None) -> "Run | None":
-        """Bring back a run and its panel, by id, name or Slurm job id. With none, the newest run.
+        """Find an earlier run, show its panel, and return it.
 
-        run = %slurm_attach resnet-3f2a
-        run = %slurm_attach resnet --wait
+        Name the run by its id, its name or its Slurm job id. If you name none, you get
+        the newest run. With --wait, the magic blocks until the run has ended.
+
+        Examples:
+            run = %slurm_attach resnet-3f2a
+            run = %slurm_attach resnet --wait
         """
         from notebook_slurm.ui.magics import attach_magic, parse_line
 
@@ -104,10 +160,13 @@ class SlurmMagics(Magics):
     @needs_local_scope
     @line_magic
     def slurm_panel(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
-        """Show all your runs, to filter, choose, control and compare.
+        """Show a panel of all your runs, in which you can filter, control and compare them.
 
-        %slurm_panel
-        %slurm_panel resnet running                # with these words in the filter
+        Any words on the line are put into the panel's filter.
+
+        Examples:
+            %slurm_panel
+            %slurm_panel resnet running
         """
         from notebook_slurm.ui import widgets
         from notebook_slurm.ui.magics import parse_line
@@ -122,9 +181,10 @@ class SlurmMagics(Magics):
     def slurm_config(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
         """Set default options for this kernel, or show what is set and where.
 
-        %slurm_config partition=gpu account=lab
-        %slurm_config partition=                   # back to what the settings files say
-        %slurm_config
+        Examples:
+            %slurm_config partition=gpu account=lab  # Set two defaults.
+            %slurm_config partition=                 # Go back to the settings files' value.
+            %slurm_config                            # Show each default and its source.
         """
         from notebook_slurm.ui.magics import config_magic, parse_line
 

@@ -1,4 +1,4 @@
-"""`%slurm_fit`."""
+"""`%slurm_fit` trains a LightningModule in a job."""
 
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import fit
@@ -21,7 +21,7 @@ def run(line: Line) -> Run | None:
     if not named or len(models) > 1:
         raise UsageError(f"Name the model, and only one: {_USAGE}")
     model = models[0] if models else named[0][1]
-    fit.family(uncompiled(model))
+    fit.family(uncompiled(model))  # this raises if it is not a LightningModule
     others = [(name, value) for name, value in named if value is not model]
     data, trainer, taken = arguments.data_and_trainer(line, others, fit.has_own_data(type(uncompiled(model))))
     submitted = fit.fit(model, *data, trainer=trainer, **options)

@@ -1,4 +1,4 @@
-"""A magic's line: Python expressions and options, side by side."""
+"""Parses a magic's line, on which Python expressions and options stand side by side."""
 
 import inspect
 import os
@@ -21,14 +21,17 @@ _TAKE_VARIABLES = ("setup", "root", "python", "wrapper", "chdir")
 
 
 def split(line: str) -> Iterator[str]:
-    """At white space outside quotes and brackets, up to a comment."""
+    """Yield the line's words, splitting at white space outside quotes and brackets, and stopping at a comment."""
     word, depth = "", 0
     for piece in _PIECE.findall(line):
         if piece in ("'", '"'):
             raise UsageError(f"A quote ({piece}) is not closed in: {line}")
         if piece == "#" and not word:
             break
-        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
+        if piece in ("(", "[", "{"):
+            depth += 1
+        elif piece in (")", "]", "}"):
+            depth -= 1
         if not piece.isspace() or depth > 0:
             word += piece
         elif word:
@@ -38,30 +41,37 @@ def split(line: str) -> Iterator[str]:
         yield word
 
 
-def _is_the_shells(name: str, reference: re.Match[str]) -> bool:
-    """In shell code `$PATH` is the shell's, whatever the notebook calls its data folder. `{PATH}` is the notebook's."""
+def _is_shell_variable(name: str, reference: re.Match[str]) -> bool:
+    """Return whether `$name` in a setup line is the shell's, though the notebook has that name too.
+
+    `$PATH` is the shell's, even if the notebook calls its data folder PATH. `{PATH}` is always the notebook's.
+    """
     set_before = re.search(rf"\bfor {name} in\b|\b{name}=.*(;|&&)", reference.string[: reference.start()])
     return name in os.environ or name.startswith("SLURM_") or bool(set_before)
 
 
 class Line:
+    """The words of a magic's line, and the notebook's variables that they may name."""
+
     def __init__(self, shell: InteractiveShell, text: str, local: dict[str, Any] | None, help: str | None) -> None:
         self.words = list(split(text))
         self.namespace: dict[str, Any] = shell.user_ns | (local or {})
         self._help = inspect.cleandoc(help or "")
 
     def answered_help(self) -> bool:
+        """Print the magic's help if the line asks for it, and return whether it did."""
         if asked := bool({"-h", "--help"} & set(self.words)):
             print(self._help)
         return asked
 
     def parse(self, words: list[str] | None = None, own: tuple[str, ...] = ()) -> tuple[list[str], Options, bool]:
-        """The arguments, the options, and whether to wait."""
+        """Return the arguments, the options, and whether `--wait` was given. `own` names the magic's own options."""
         given = self.words if words is None else words
         arguments, options, switches = flags.parse(given, switches=["wait"], own=own, expand=self.expand)
         return arguments, options, "wait" in switches
 
     def evaluate(self, expression: str) -> Any:
+        """Return the value of a Python expression, or raise a UsageError of one line."""
         try:
             return eval(expression, self.namespace)
         except NameError as error:
@@ -78,11 +88,17 @@ class Line:
             raise UsageError(f"{expression} raised {type(error).__name__}: {error}") from None
 
     def expand(self, option: str, value: str) -> object:
-        """Removes quotes, and fills in `$name` and `{expression}` outside single ones."""
+        """Return an option's value without its quotes, and with `$name` and `{expression}` filled in.
+
+        Nothing is filled in between single quotes. A value that is one reference and nothing else gives the object
+        itself.
+        """
 
         def is_unknown(match: re.Match[str]) -> bool:
             name = (match["name"] or "").partition(".")[0]
-            return bool(name) and (name not in self.namespace or (option == "setup" and _is_the_shells(name, match)))
+            return bool(name) and (
+                name not in self.namespace or (option == "setup" and _is_shell_variable(name, match))
+            )
 
         def fill(match: re.Match[str]) -> str:
             if option in _TAKE_VARIABLES and is_unknown(match):

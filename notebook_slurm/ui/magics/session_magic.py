@@ -1,4 +1,6 @@
-"""`%slurm_session`."""
+"""`%slurm_session` starts, shows, stops or joins a session."""
+
+from enum import StrEnum
 
 from notebook_slurm.client import finding
 from notebook_slurm.client.session import Session
@@ -8,7 +10,12 @@ from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.ui import widgets
 from notebook_slurm.ui.magics.parse_line import Line
 
-_VERBS = ("start", "status", "stop", "use")
+
+class _Verb(StrEnum):
+    START = "start"
+    STATUS = "status"
+    STOP = "stop"
+    USE = "use"
 
 
 def _named(line: Line, word: str) -> Session:
@@ -19,31 +26,46 @@ def _named(line: Line, word: str) -> Session:
     return found
 
 
+def _parse_verb(words: list[str], has_options: bool) -> _Verb:
+    """Return what the line asks for, after checking that its other words suit that."""
+    if not words:
+        return _Verb.START if has_options else _Verb.STATUS
+    typed, *names = words
+    try:
+        verb = _Verb(typed)
+    except ValueError:
+        raise UsageError(f"Say start, status, stop or use, not {typed}.{did_you_mean(typed, _Verb)}") from None
+    if verb is _Verb.START:
+        is_valid = not names
+    elif verb is _Verb.USE:
+        is_valid = len(names) == 1 and not has_options
+    else:
+        is_valid = len(names) <= 1 and not has_options
+    if not is_valid:
+        raise UsageError("Write %slurm_session start [--options], status [ID], stop [ID] or use ID.")
+    return verb
+
+
 def run(line: Line) -> Session | None:
     if line.answered_help():
         return None
     words, options, wait = line.parse()
-    verb, *names = words or ["start" if options else "status"]
-    if verb not in _VERBS:
-        raise UsageError(f"Say {', '.join(_VERBS[:-1])} or use, not {verb}.{did_you_mean(verb, _VERBS)}")
-    if (options and verb != "start") or len(names) > (verb != "start") or (verb == "use" and not names):
-        raise UsageError("Write %slurm_session start [--options], status [ID], stop [ID] or use ID.")
-    session = (
-        sessions.session(**options)
-        if verb == "start"
-        else _named(line, names[0])
-        if names
-        else session_choice.current()
-    )
+    verb = _parse_verb(words, bool(options))
+    if verb is _Verb.START:
+        session: Session | None = sessions.session(**options)
+    elif len(words) > 1:
+        session = _named(line, words[1])
+    else:
+        session = session_choice.current()
     if session is None:
-        if verb != "start":
+        if verb is not _Verb.START:  # a start gives none only in a dry run
             print("This notebook has no session. %slurm_session start --gpus 1 --time 2h starts one.")
         return None
-    if verb == "stop":
+    if verb is _Verb.STOP:
         session.stop()
         print(f"{session.id} has stopped.")
         return None
-    if verb == "use":
+    if verb is _Verb.USE:
         if not session.is_open:
             raise UsageError(f"{session.id} has ended.")
         session.use()

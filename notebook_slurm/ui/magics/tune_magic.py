@@ -1,4 +1,4 @@
-"""`%slurm_tune`."""
+"""`%slurm_tune` runs a Ray Tune sweep in a job."""
 
 from collections.abc import Mapping
 
@@ -10,21 +10,40 @@ from notebook_slurm.ui.magics import arguments
 from notebook_slurm.ui.magics.parse_line import Line
 
 _USAGE = "%slurm_tune trainable space [data] [trainer] [--options]"
-_OWN = ("samples", "metric", "mode", "scheduler", "search", "trial_cpus", "trial_gpus", "max_concurrent", "stop")
-_NAMED = ("asha", "pbt", "optuna")
+_SWEEP_OPTIONS = (
+    "samples",
+    "metric",
+    "mode",
+    "scheduler",
+    "search",
+    "trial_cpus",
+    "trial_gpus",
+    "max_concurrent",
+    "stop",
+)
+_BUILT_IN_NAMES = ("asha", "pbt", "optuna")
+
+
+def _object_or_name(line: Line, option: str, typed: object) -> object:
+    """Return the notebook's object that --scheduler, --search or --stop names, or else the name as it was typed."""
+    if not isinstance(typed, str):
+        return typed
+    # An unknown word is passed on too, so that the sweep can list the names that it takes.
+    is_name = typed.lower() in _BUILT_IN_NAMES or (typed.isidentifier() and option != "stop")
+    if is_name and typed not in line.namespace:
+        return typed
+    found = line.evaluate(typed)
+    # After `import optuna`, the word still means the searcher and not the module.
+    return typed if getattr(found, "__name__", None) == typed else found
 
 
 def run(line: Line) -> Run | None:
     if line.answered_help():
         return None
     sweep.require_ray()
-    words, options, wait = line.parse(own=_OWN)
+    words, options, wait = line.parse(own=_SWEEP_OPTIONS)
     for name in options.keys() & {"scheduler", "search", "stop"}:
-        typed = options[name]
-        if isinstance(typed, str) and (typed.lower() not in _NAMED or typed in line.namespace):
-            is_word = typed.isidentifier() and typed not in line.namespace
-            found = typed if is_word and name != "stop" else line.evaluate(typed)
-            options[name] = typed if getattr(found, "__name__", None) == typed else found  # `import optuna`
+        options[name] = _object_or_name(line, name, options[name])
     if not (named := arguments.evaluate(line, words)):
         raise UsageError(f"Name what to tune: {_USAGE}")
     (_, trainable), *rest = named

@@ -14,7 +14,10 @@ _UPDATES = {"comm_open", "comm_msg", "comm_close", "update_display_data"}
 
 
 def _is_unprompted_update(kernel: Any, frames: list[bytes]) -> bool:
-    """A click or a cell makes the kernel busy, and so still counts."""
+    """Return whether a message only updates a widget of an idle kernel.
+
+    A click or a cell makes the kernel busy, and so still counts as activity.
+    """
     if kernel.execution_state == "busy":
         return False
     _, (_signature, header, *_) = kernel.session.feed_identities(frames)
@@ -22,7 +25,7 @@ def _is_unprompted_update(kernel: Any, frames: list[bytes]) -> bool:
 
 
 class _FilteredStream:
-    """The stream on which the server listens for activity. Browsers have streams of their own."""
+    """Filters the stream on which the server listens for activity. Browsers have streams of their own."""
 
     def __init__(self, kernel: Any, stream: Any) -> None:
         self._kernel, self._stream = kernel, stream
@@ -39,7 +42,7 @@ class _FilteredStream:
 
 
 def ignore_panels(serverapp: Any) -> None:
-    """Applies to the kernels that start from now on."""
+    """Stop counting panels' updates as activity, in the kernels that start from now on."""
     kernels = serverapp.kernel_manager
     if not (start_watching := getattr(kernels, "start_watching_activity", None)):
         return

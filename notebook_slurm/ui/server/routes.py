@@ -1,10 +1,10 @@
-"""The routes. Each is authenticated, and authorised as the resource `nbslurm`."""
+"""The sidebar's HTTP routes. Each is authenticated, and authorised as the resource `nbslurm`."""
 
 import asyncio
 import functools
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
@@ -29,12 +29,12 @@ class _Route(APIHandler):
     auth_resource = "nbslurm"
 
     def update_api_activity(self) -> None:
-        """Watching must not keep an idle server from being culled; pressing a button may."""
+        """Count only a press of a button as activity, so that a server that only watches is culled."""
         if self.request.method == "POST":
             super().update_api_activity()
 
     async def answer(self, work: Callable[["Sidebar"], object]) -> None:
-        """On a thread: a slow file system or scheduler must not hold up the user's kernels."""
+        """Reply with the work's result. It runs on a thread, so that a slow disk or Slurm holds up no kernel."""
         try:
             body = await asyncio.to_thread(lambda: work(_sidebar()))
         except (NotebookSlurmError, LookupError) as error:
@@ -44,11 +44,11 @@ class _Route(APIHandler):
         await self.finish(json.dumps(body))
 
 
-class Look(_Route):
+class Appearance(_Route):
     @web.authenticated
     @authorized
     async def get(self) -> None:
-        await self.answer(lambda sidebar: sidebar.look())
+        await self.answer(lambda sidebar: sidebar.appearance())
 
 
 class Runs(_Route):
@@ -75,6 +75,7 @@ class Control(_Route):
         await self.answer(lambda sidebar: sidebar.control(key, action, signal))
 
 
-def under(base_url: str) -> list[tuple[str, Any]]:
-    paths = {"look": Look, "runs": Runs, "runs/([^/]+)": OneRun, "runs/([^/]+)/([^/]+)": Control}
+def under(base_url: str) -> list[tuple[str, type[APIHandler]]]:
+    """Return each route's URL pattern below the server's base URL, with its handler."""
+    paths = {"look": Appearance, "runs": Runs, "runs/([^/]+)": OneRun, "runs/([^/]+)/([^/]+)": Control}
     return [(url_path_join(base_url, "nbslurm", path), route) for path, route in paths.items()]

@@ -1,10 +1,9 @@
-"""What the sidebar shows, as HTML that is already escaped. A run is only ever looked up among the user's own."""
+"""Builds what the sidebar shows, as HTML that is already escaped. It looks runs up only among the user's own."""
 
 import functools
 import threading
 import time
 from collections import Counter
-from typing import Any
 
 from notebook_slurm.client.button_actions import CONTROLS, SIGNALS, errands_of, refusals
 from notebook_slurm.client.listing import STATES, Listing
@@ -16,16 +15,18 @@ from notebook_slurm.ui.views import html_parts, logs, static_summary
 
 _LISTED = 40
 _LOG_LINES = 60
-_ONLY_WHEN_THEY_APPLY = ("resume", "more_memory", "stacks")
-Json = dict[str, Any]
+_HIDDEN_WHEN_REFUSED = ("resume", "more_memory", "stacks")
+Json = dict[str, object]
 
 
 class _Detail:
+    """One run's chart and log, kept between requests so that only what is new is read and drawn."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._lock = threading.Lock()
         self._tail = logs.Tail(run.tracker.history)
-        self._pace = Throttle(seconds=2, share=0.02)
+        self._throttle = Throttle(seconds=2, share=0.02)
         self._drawn_for: tuple[str, object] = ("", None)
         self._chart: Json = {}
 
@@ -34,18 +35,17 @@ class _Detail:
 
         with self._lock:
             wanted = title, self._run.charts_version()
-            if wanted != self._drawn_for and (title != self._drawn_for[0] or not self._pace.wait):
+            is_another_chart = title != self._drawn_for[0]
+            if wanted != self._drawn_for and (is_another_chart or not self._throttle.wait):
                 everything = self._run.charts()
-                with self._pace.turn():
+                with self._throttle.turn():
                     chosen = [chart for chart in everything if chart.title == title] or everything[:1]
-                    self._drawn_for, self._chart = (
-                        wanted,
-                        {
-                            "titles": [chart.title for chart in everything],
-                            "html": charts.to_html(chosen, charts.Look(), columns=1),
-                            "drawn": str(time.time()),
-                        },
-                    )
+                    self._chart = {
+                        "titles": [chart.title for chart in everything],
+                        "html": charts.to_html(chosen, charts.Look(), columns=1),
+                        "drawn": str(time.time()),
+                    }
+                    self._drawn_for = wanted
             return self._chart
 
     def log(self) -> str:
@@ -62,7 +62,7 @@ class Sidebar:
         self._listing = Listing()
 
     def _keys(self) -> dict[Run, str]:
-        """A run's id, or its folder where two roots have that id."""
+        """Return the key of each run, which is its id, or its folder if two roots have that id."""
         runs = self._listing.runs()
         uses = Counter(run.id for run in runs)
         return {run: run.id if uses[run.id] == 1 else str(run.path) for run in runs}
@@ -74,11 +74,13 @@ class Sidebar:
                 return run
         raise LookupError("You have no such run.")
 
-    def look(self) -> Json:
+    def appearance(self) -> Json:
+        """Return what does not change: the style sheet, the filter's choices, the signals and the buttons."""
         controls = [{"action": action, **control._asdict()} for action, control in CONTROLS.items()]
         return {"style": html_parts.style(), "kinds": list(STATES), "signals": SIGNALS, "controls": controls}
 
     def runs(self, words: str, kind: str) -> Json:
+        """Return the rows of the runs that match the filter, and a remark to show below them."""
         if kind not in STATES:
             raise UsageError(f"kind is one of {', '.join(STATES)}.")
         matching, keys = self._listing.matching(words, kind), self._keys()
@@ -91,36 +93,44 @@ class Sidebar:
             for run in matching[:_LISTED]
             if run in keys
         ]
-        remark = "No run matches." if keys else "You have no runs yet. In a notebook, %slurm_fit model starts one."
-        if matching:
-            remark = f"{len(matching) - len(listed):,} more; the filter finds them." * (len(matching) > _LISTED)
+        if len(matching) > _LISTED:
+            remark = f"{len(matching) - len(listed):,} more; the filter finds them."
+        elif matching:
+            remark = ""
+        elif keys:
+            remark = "No run matches."
+        else:
+            remark = "You have no runs yet. In a notebook, %slurm_fit model starts one."
         return {"runs": listed, "remark": remark}
 
     def detail(self, key: str, title: str, drawn: str) -> Json:
-        """`drawn` names the chart that the page has already."""
+        """Return all that is shown of one run. The chart is left out if it is `drawn`, which the page has already."""
         run = self._find(key)
-        summary, errands, detail = run.summary(), errands_of(run), _detail_of(run)
+        summary, actions, detail = run.summary(), errands_of(run), _detail_of(run)
         why_not, chart = refusals(summary), detail.chart(title)
-        hidden = {action for action in _ONLY_WHEN_THEY_APPLY if why_not[action]} | (
-            {"pause"} if not why_not["resume"] else set()
-        )
+        hidden = {action for action in _HIDDEN_WHEN_REFUSED if why_not[action]}
+        if not why_not["resume"]:  # Resume takes the place of Pause
+            hidden.add("pause")
         if summary.kind == "session":
             hidden = CONTROLS.keys() - {"stop", "cancel"}
         controls = {
-            action: {"refusal": why_not[action], "busy": control.label in errands.busy, "hidden": action in hidden}
+            action: {"refusal": why_not[action], "busy": control.label in actions.busy, "hidden": action in hidden}
             for action, control in CONTROLS.items()
         }
         return {
             "controls": controls,
-            "outcome": html_parts.text(errands.message, "error" if errands.has_failed else ""),
+            "outcome": html_parts.text(actions.message, "error" if actions.has_failed else ""),
             "chart": None if chart["drawn"] == drawn else chart,
             "usage": html_parts.usage(usage.latest(run.tracker.folder), summary.state == "running"),
-            "trace": html_parts.failure(summary) or html_parts.preformatted(errands.stacks.splitlines()),
+            "trace": html_parts.failure(summary) or html_parts.preformatted(actions.stacks.splitlines()),
             "log": detail.log(),
         }
 
     def control(self, key: str, action: str, signal: str) -> Json:
-        """Returns at once, since a save may outlast a proxy's patience. The outcome comes with the run's detail."""
+        """Start a control and return at once, since a save may outlast a proxy's time-out.
+
+        The outcome comes with a later `detail`.
+        """
         run = self._find(key)
         if action not in CONTROLS:
             raise UsageError(f"The controls are {', '.join(CONTROLS)}.")

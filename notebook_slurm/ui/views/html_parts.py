@@ -1,4 +1,4 @@
-"""HTML that the panel, the list of runs and the sidebar share. Whatever a user or a job wrote is escaped here."""
+"""Builds the HTML that the panel, the list of runs and the sidebar share, and escapes what a user or job wrote."""
 
 import functools
 import time
@@ -21,6 +21,7 @@ def style() -> str:
 
 
 def text(words: str, kind: str = "") -> str:
+    """Return the words as a block of HTML, or "" if there are none. `kind` may be "quiet" or "error"."""
     return f'<div class="nbslurm-{kind or "text"}">{escape(words)}</div>' if words else ""
 
 
@@ -51,17 +52,17 @@ def _remarks(summary: Summary) -> str:
     return text(summary.reason, "error" if summary.state == "failed" else "quiet") + text(stale or "", "error")
 
 
+def _progress(summary: Summary) -> str:
+    if not summary.progress or summary.fraction is None:
+        return text(summary.progress)
+    bar = _bar(summary.fraction, summary.state)
+    return f'<div class="nbslurm-row">{bar}<span>{escape(summary.progress)}</span></div>'
+
+
 def header(summary: Summary) -> str:
-    progress = (
-        f'<div class="nbslurm-row">{_bar(summary.fraction, summary.state)}<span>{escape(summary.progress)}</span></div>'
-    )
-    if summary.fraction is None:
-        progress = text(summary.progress)
-    return (
-        f'<div class="nbslurm-row">{_title(summary)}<span class="nbslurm-quiet">{escape(summary.where)}</span></div>'
-        + progress * bool(summary.progress)
-        + _remarks(summary)
-    )
+    """Return the top of a run's panel: its id, state, place, progress and remarks."""
+    where = f'<span class="nbslurm-quiet">{escape(summary.where)}</span>'
+    return f'<div class="nbslurm-row">{_title(summary)}{where}</div>{_progress(summary)}{_remarks(summary)}'
 
 
 def list_row(summary: Summary) -> str:
@@ -82,8 +83,12 @@ def failure(summary: Summary) -> str:
 
 
 def size(count: float) -> str:
-    power = min(max(int(count).bit_length() - 1, 10) // 10, 4)
-    return f"{count / 1024**power:.{3 if count < 1000 * 1024**power else 4}g} {' KMGT'[power]}B"
+    """Return a number of bytes in KB, MB, GB or TB, each of which is 1024 of the one before."""
+    amount, units = count / 1024, ["KB", "MB", "GB", "TB"]
+    while amount >= 1024 and len(units) > 1:
+        amount, units = amount / 1024, units[1:]
+    digits = 3 if amount < 1000 else 4  # with three, 1000 would be written as 1e+03
+    return f"{amount:.{digits}g} {units[0]}"
 
 
 def describe(checkpoint: Checkpoint) -> str:
@@ -91,16 +96,27 @@ def describe(checkpoint: Checkpoint) -> str:
     return f"step {checkpoint.step:,} · {about}"
 
 
+def _hours(seconds: float, unit: str) -> str:
+    hours = seconds / 3600
+    if hours > 100:
+        decimals = 0
+    elif hours >= 0.01:
+        decimals = 2
+    else:
+        decimals = 4
+    return f"{hours:,.{decimals}f} {unit}-hours"
+
+
 def usage(used: Usage | None, is_running: bool) -> str:
+    """Return meters of the CPUs, memory and GPUs that a run uses, or has used, and the hours that it has spent."""
+
     def meter(name: str, amount: float, limit: float, words: str) -> str:
         return f"<span><b>{name}</b> {_bar(amount / limit) if limit else ''} {words}</span>"
 
-    def hours(seconds: float, unit: str) -> str:
-        return f"{seconds / 3600:,.{0 if seconds > 360_000 else 2 if seconds >= 36 else 4}f} {unit}-hours"
-
     if used is None:
         return ""
-    parts, of_memory = [], f" of {size(used.memory)}" * bool(used.memory)
+    parts = []
+    of_memory = f" of {size(used.memory)}" if used.memory else ""
     if is_running:
         parts.append(meter("CPU", used.cpus_busy, used.cpus, f"{used.cpus_busy:.1f} of {used.cpus:g}"))
         parts.append(meter("Memory", used.memory_used, used.memory, size(used.memory_used) + of_memory))
@@ -114,7 +130,9 @@ def usage(used: Usage | None, is_running: bool) -> str:
         parts.append(meter("GPU", used.gpus_busy, used.gpus, words))
     elif is_running and used.gpus:
         parts.append(meter("GPU", 0, 0, f"{used.gpus:g}, use unknown"))
-    spent = [hours(used.gpu_seconds, "GPU")] * bool(used.gpu_seconds) + [hours(used.cpu_seconds, "CPU")]
+    spent = [_hours(used.cpu_seconds, "CPU")]
+    if used.gpu_seconds:
+        spent.insert(0, _hours(used.gpu_seconds, "GPU"))
     return f'<div class="nbslurm-usage">{"".join(parts)}{meter("Spent", 0, 0, ", ".join(spent))}</div>'
 
 
@@ -123,7 +141,8 @@ def moment(when: float) -> str:
 
 
 def _attempt(attempt: Attempt, is_running: bool) -> list[str]:
-    lasted, how = "", "running" if is_running else attempt.interrupted or "lost"
+    lasted = ""
+    how = "running" if is_running else (attempt.interrupted or "lost")
     if ended := attempt.ended:
         lasted = span(ended["time"] - attempt.time)
         outcome = str(ended["outcome"])
@@ -141,7 +160,10 @@ def _attempt(attempt: Attempt, is_running: bool) -> list[str]:
 
 
 def attempts(history: History, is_running: bool) -> str:
+    """Return a table of the run's attempts, followed by the notes of its history."""
     rows = [_attempt(each, is_running and each is history.attempt) for each in history.attempts[-_NOTES:]]
     notes = [f"{moment(when)}  {words}" for when, words in sorted(history.notes, key=lambda note: note[0])[-_NOTES:]]
     titles = ["attempt", "job", "nodes", "started", "lasted", "from step", "end"]
-    return table(titles, rows) * bool(rows) + preformatted(notes) or text("It has not started yet.", "quiet")
+    if not rows:
+        return preformatted(notes) or text("It has not started yet.", "quiet")
+    return table(titles, rows) + preformatted(notes)

@@ -1,4 +1,4 @@
-"""Logs as text: whole, searched, or as a tail that stays small however much is printed."""
+"""Reads a run's logs as text: whole, searched, or as a tail that stays small however much is printed."""
 
 import functools
 import html
@@ -31,6 +31,7 @@ _CONTROLS = re.compile(r"\x1b\[[\d;?]*[A-Za-ln-z]|\x1b\][^\x07\x1b]*(\x07|\x1b\\
 
 
 def ranks(history: History) -> range:
+    """Return every rank that any of the run's submissions has had."""
     return range(max(submission.tasks for submission in history.submissions.values()))
 
 
@@ -40,6 +41,8 @@ def require_rank(history: History, rank: int) -> None:
 
 
 def whole(history: History, rank: int | None) -> str:
+    """Return one rank's log, or with None every rank's under a heading."""
+
     def read(rank: int) -> str:
         return Follower(history.folder.log(rank)).read().decode(errors="replace")
 
@@ -50,20 +53,24 @@ def whole(history: History, rank: int | None) -> str:
     return "\n".join(f"--- rank {each} ---\n{read(each)}" for each in ranks(history))
 
 
-def _shown(drawing: bytes, rank: int) -> str:
-    text = drawing[: _LINE_CHARACTERS * 4].decode(errors="replace")
-    return f"[rank {rank}] " * bool(rank) + _CONTROLS.sub("", text)[:_LINE_CHARACTERS]
+def _as_text(content: bytes, rank: int) -> str:
+    text = content[: _LINE_CHARACTERS * 4].decode(errors="replace")
+    text = _CONTROLS.sub("", text)[:_LINE_CHARACTERS]
+    return f"[rank {rank}] {text}" if rank else text
 
 
 @dataclass
 class _Line:
     rank: int
-    drawing: bytes = b""
+    content: bytes = b""
     was_redrawn: bool = False
 
 
 class _Terminal:
-    """One rank's cursor. A progress bar redraws its line after a carriage return, and nested ones move up to theirs."""
+    """Writes one rank's output onto the screen as a terminal would.
+
+    A progress bar redraws its line after a carriage return, and nested bars move the cursor up to their own lines.
+    """
 
     def __init__(self, rank: int, screen: deque[_Line]) -> None:
         self._rank, self._screen = rank, screen
@@ -86,12 +93,12 @@ class _Terminal:
                 self._overwrites = True
             elif piece == b"\r":
                 self._overwrites = True
-            elif piece[0] == 27 and _MOVES.fullmatch(piece):
+            elif piece.startswith(b"\x1b") and _MOVES.fullmatch(piece):  # cursor up
                 self._above_last = min(self._above_last + int(piece[2:-1] or 1), len(self._lines) - 1)
             else:
                 line = self._line()
-                line.was_redrawn |= self._overwrites and bool(line.drawing)
-                line.drawing = (piece if self._overwrites else line.drawing + piece)[: _LINE_CHARACTERS * 4]
+                line.was_redrawn |= self._overwrites and bool(line.content)
+                line.content = (piece if self._overwrites else line.content + piece)[: _LINE_CHARACTERS * 4]
                 self._overwrites = False
 
 
@@ -104,6 +111,7 @@ class Tail:
         self._ranks: dict[int, tuple[Follower, _Terminal]] = {}
 
     def refresh(self) -> bool:
+        """Read what is new in the logs, and return whether there was anything."""
         changed = False
         for rank in reversed(ranks(self._history)[:_RANKS_IN_TAIL] if self._rank is None else [self._rank]):
             if rank not in self._ranks:
@@ -119,13 +127,13 @@ class Tail:
 
     @property
     def lines(self) -> list[str]:
-        """Without the blank that a bar leaves when it clears itself."""
-        kept = (line for line in self._screen if line.drawing.strip() or not line.was_redrawn)
-        return [_shown(line.drawing, line.rank) for line in kept]
+        """Return the lines to show, without the blank one that a progress bar leaves when it clears itself."""
+        kept = (line for line in self._screen if line.content.strip() or not line.was_redrawn)
+        return [_as_text(line.content, line.rank) for line in kept]
 
 
-def _stretches(history: History, rank: int) -> Iterator[bytes]:
-    """The whole log, in pieces that end where a line does."""
+def _chunks(history: History, rank: int) -> Iterator[bytes]:
+    """Yield the whole log in chunks that end where a line does."""
     file, rest = Follower(history.folder.log(rank)), b""
     while data := file.read(portion=_SEARCH_BYTES):
         data = rest + data
@@ -138,31 +146,34 @@ def _stretches(history: History, rank: int) -> Iterator[bytes]:
 def search(
     history: History, words: str, rank: int | None, is_wanted: Callable[[], bool] = lambda: True
 ) -> tuple[int, list[str]]:
-    """How often the words stand in the whole log, in any case, and the last lines that have them, numbered."""
+    """Return how often the words occur in the whole log, ignoring case, and the last matching lines, numbered.
+
+    The search ends early once `is_wanted` returns False.
+    """
 
     def folded(data: bytes) -> bytes:
         plain = _COLOUR.sub(b"", data) if b"\x1b" in data else data
         return plain.lower() if words.isascii() else plain.decode(errors="replace").lower().encode()
 
     def around_match(line: bytes) -> bytes:
-        drawing = next((each for each in reversed(line.split(b"\r")) if needle in folded(each)), b"")
-        place = folded(drawing).find(needle)
-        return "…".encode() + _COLOUR.sub(b"", drawing)[place - 100 :] if place > _LINE_CHARACTERS // 2 else drawing
+        content = next((each for each in reversed(line.split(b"\r")) if needle in folded(each)), b"")
+        place = folded(content).find(needle)
+        return "…".encode() + _COLOUR.sub(b"", content)[place - 100 :] if place > _LINE_CHARACTERS // 2 else content
 
     needle, count = words.lower().encode(errors="replace"), 0
     found: deque[str] = deque(maxlen=_TAIL_LINES)
     for each in reversed(ranks(history) if rank is None else [rank]):
         lines_before = 0
-        for stretch in takewhile(lambda _: is_wanted(), _stretches(history, each)):
-            plain = folded(stretch)
+        for chunk in takewhile(lambda _: is_wanted(), _chunks(history, each)):
+            plain = folded(chunk)
             if here := plain.count(needle):
                 count += here
-                lines = stretch.split(b"\n")
+                lines = chunk.split(b"\n")
                 places = [place for place, line in enumerate(plain.split(b"\n")) if needle in line]
                 for place in places[-_TAIL_LINES:]:
-                    drawing = around_match(lines[place])
-                    found.append(f"{lines_before + place + 1}: {_shown(drawing, each if rank is None else 0)}")
-            lines_before += stretch.count(b"\n")
+                    content = around_match(lines[place])
+                    found.append(f"{lines_before + place + 1}: {_as_text(content, each if rank is None else 0)}")
+            lines_before += chunk.count(b"\n")
     return count, list(found)
 
 
@@ -189,7 +200,7 @@ def _coloured(line: str) -> str:
 
 @functools.cache
 def _theme() -> "TerminalTheme":
-    """Colours that can be read on a light and on a dark page."""
+    """Return colours that can be read on both a light and a dark page."""
     from rich.terminal_theme import TerminalTheme
 
     grey = (135, 135, 135)
@@ -198,5 +209,5 @@ def _theme() -> "TerminalTheme":
 
 
 def to_html(lines: Iterable[str]) -> str:
-    """Colours become styles; everything else stays text."""
+    """Return the lines as HTML, in which colour codes become styles and everything else is escaped."""
     return "\n".join(_coloured(line) if "\x1b" in line else html.escape(line) for line in lines)

@@ -1,4 +1,4 @@
-"""Why a job waits, in plain words."""
+"""Puts Slurm's reason for a pending job into plain words."""
 
 import re
 
@@ -32,7 +32,7 @@ _LIMITED = {"min(ute)?s": "hours", "gres": "GPUs", "cpu": "CPUs", "mem": "memory
 
 
 def _limit(reason: str) -> str | None:
-    """Slurm has over a hundred of these, such as QOSMaxGRESPerUser and AssocGrpCpuLimit."""
+    """Explain a reason that names a limit, or return None. Slurm has over a hundred, such as QOSMaxGRESPerUser."""
     if not re.match("QOS|Assoc|Max", reason):
         return None
     whose = "its QOS's" if reason.startswith("QOS") else "your account's"
@@ -45,6 +45,7 @@ def _limit(reason: str) -> str | None:
 
 
 def in_plain_words(reason: str) -> str:
+    """Return why a job waits, given the reason that squeue prints."""
     if known := _WAITING_FOR.get(re.split("[ ,_]", reason)[0]):
         return known
     return f"{_limit(reason) or 'waiting'} ({reason})"

@@ -1,4 +1,4 @@
-"""What a saved or exported notebook keeps of a run."""
+"""Builds the lines about a run that a saved or exported notebook keeps, in which a live panel cannot be shown."""
 
 import shlex
 from html import escape
@@ -9,6 +9,7 @@ _METRICS = 6
 
 
 def attach_line(key: str) -> str:
+    """Return the line of code that brings the run back in any kernel."""
     return f"run = %slurm_attach {shlex.quote(key) if not key.replace('-', '').isalnum() else key}"
 
 

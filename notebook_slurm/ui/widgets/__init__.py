@@ -1,4 +1,7 @@
-"""The panels, in core ipywidgets. Once one is shown, only the watcher's thread changes it: clicks set flags."""
+"""The panels, built from core ipywidgets.
+
+Once a panel is shown, only the watcher's thread changes it. A click only sets a flag and wakes that thread.
+"""
 
 from notebook_slurm.ui.widgets.showing import present, show, show_all
 

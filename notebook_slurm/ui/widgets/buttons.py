@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import ipywidgets as widgets
 
@@ -17,16 +16,16 @@ _DOUBLE_CLICK_SECONDS = 0.6
 _IN_ROW = ("checkpoint", "requeue", "pause", "resume", "signal", "stop", "cancel")
 
 
-def button(label: str, icon: str, tip: str, on_click: Callable[[], object]) -> Any:
+def button(label: str, icon: str, tip: str, on_click: Callable[[], object]) -> widgets.Button:
     made = widgets.Button(description=label, icon=icon, tooltip=tip)
     made.on_click(lambda _: on_click())
     return made
 
 
 class Buttons:
-    """Each acts on those of the runs that it applies to."""
+    """The control buttons. Each acts on those of the chosen runs that it applies to."""
 
-    def __init__(self, wake: Wake, *extra: Any) -> None:
+    def __init__(self, wake: Wake, *extra: widgets.Widget) -> None:
         self._wake = wake
         self._targets: dict[str, list[Run]] = {}
         self._confirm_until = 0.0
@@ -40,11 +39,12 @@ class Buttons:
 
     @property
     def is_confirming(self) -> bool:
+        """Return whether Cancel has been clicked once, for these runs, and waits for a second click."""
         return time.monotonic() < self._confirm_until and self._to_confirm == self._targets["cancel"]
 
     @property
     def _has_just_asked(self) -> bool:
-        """The second half of a double click is no answer."""
+        """Return whether a click now would be the second half of a double click, which confirms nothing."""
         return time.monotonic() < self._confirm_until - _CONFIRM_SECONDS + _DOUBLE_CLICK_SECONDS
 
     @property
@@ -66,10 +66,8 @@ class Buttons:
     def draw(self, summaries: Mapping[Run, Summary]) -> None:
         why_not = {run: refusals(summary) for run, summary in summaries.items()}
         for action, each in self._buttons.items():
-            control, reasons = (
-                CONTROLS[action],
-                [reasons[action] for reasons in why_not.values()] or ["no run is chosen"],
-            )
+            control = CONTROLS[action]
+            reasons = [why_not[run][action] for run in why_not] or ["no run is chosen"]
             applies_to = [run for run in why_not if not why_not[run][action]]
             self._targets[action] = [run for run in applies_to if control.label not in errands_of(run).busy]
             each.disabled = not self._targets[action] or (action == "cancel" and self._has_just_asked)
@@ -81,8 +79,12 @@ class Buttons:
             show_if(each, not are_sessions)
         show_if(self._buttons["resume"], "resume" in can)
         show_if(self._buttons["pause"], can != {"resume"} and not are_sessions)
-        count, is_confirming = len(self._to_confirm), self.is_confirming
-        self._buttons["cancel"].description = (
-            f"Really cancel{f' {count}' * (count > 1)}?" if is_confirming else "Cancel"
-        )
-        self._buttons["cancel"].button_style = "danger" if is_confirming else ""
+        self._draw_cancel()
+
+    def _draw_cancel(self) -> None:
+        cancel, count = self._buttons["cancel"], len(self._to_confirm)
+        if self.is_confirming:
+            cancel.description = f"Really cancel {count}?" if count > 1 else "Really cancel?"
+            cancel.button_style = "danger"
+        else:
+            cancel.description, cancel.button_style = "Cancel", ""

@@ -1,7 +1,6 @@
 """The run's checkpoints, each with a button that loads its weights."""
 
 from pathlib import Path
-from typing import Any
 
 import ipywidgets as widgets
 
@@ -20,12 +19,14 @@ class Checkpoints:
         self._run = run
         self._history = run.tracker.history
         self._has_model = self._history.spec.kind == "fit"
-        self._kept: dict[tuple[Path, str], Any] = {}
+        self._kept: dict[tuple[Path, str], widgets.Widget] = {}
         self._none, self._rows = widgets.HTML(html_parts.text("There is none yet.", "quiet")), widgets.VBox()
         self.widget = widgets.VBox([self._none, self._rows]).add_class("nbslurm-scroll")
         self.load_last = self._button(None)
 
-    def _button(self, path: Path | None) -> Any:
+    def _button(self, path: Path | None) -> widgets.Button:
+        """Return a button that loads this checkpoint's weights, or with None those of the last one."""
+
         def load() -> str:
             chosen = path or self._run.checkpoints[-1]
             self._run.load(checkpoint=chosen)
@@ -36,7 +37,7 @@ class Checkpoints:
         show_if(made, self._has_model)
         return made
 
-    def _row(self, key: tuple[Path, str]) -> Any:
+    def _row(self, key: tuple[Path, str]) -> widgets.Box:
         path, about = key
         words = widgets.HTML(html_parts.text(about) + html_parts.text(path.name, "quiet")).add_class("nbslurm-wide")
         return row(words, self._button(path)).add_class("nbslurm-checkpoint")
@@ -47,13 +48,8 @@ class Checkpoints:
         if not is_shown:
             return
         with self._run.tracker.lock:
-            rows = [
-                (
-                    history.folder.checkpoints / each.name,
-                    html_parts.describe(each),
-                )
-                for each in list(history.checkpoints.values())[: -_NEWEST - 1 : -1]
-            ]
+            newest_first = list(history.checkpoints.values())[-_NEWEST:][::-1]
+            rows = [(history.folder.checkpoints / each.name, html_parts.describe(each)) for each in newest_first]
             if best := history.memos.get("best"):
                 rows.insert(0, (Path(best), "the best of your ModelCheckpoint"))
         replace_children(self._rows, self._kept, rows, self._row)

@@ -1,4 +1,4 @@
-"""What a panel points out, each with the button that deals with it."""
+"""The notices that a panel shows, each with the button that deals with it."""
 
 from collections.abc import Callable
 
@@ -14,14 +14,14 @@ from notebook_slurm.ui.widgets.buttons import button
 from notebook_slurm.ui.widgets.parts import Background, row, show_if
 
 
-def _older_twins(run: Run) -> list[Run]:
-    """Live runs that an earlier execution of the same cell submitted."""
+def _older_runs_of_same_cell(run: Run) -> list[Run]:
+    """Return the live runs that an earlier execution of the same cell submitted."""
     cell, began = run.tracker.history.spec.cell or ("", 0)
     live = ((other, other.tracker.history.spec) for other in finding.runs() if other.tracker.is_live)
     return [
         other
-        for other, its in live
-        if its.cell and its.cell[0] == cell and its.cell[1] < began and its.kind != "session"
+        for other, spec in live
+        if spec.cell and spec.cell[0] == cell and spec.cell[1] < began and spec.kind != "session"
     ]
 
 
@@ -40,47 +40,51 @@ class _Notice:
 class Notices:
     def __init__(self, run: Run, show_stacks: Callable[[], None]) -> None:
         self._run = run
-        self._errands = errands = errands_of(run)
-        self._twins = Background[list[Run]]([])
+        self._actions = actions = errands_of(run)
+        self._older_runs = Background[list[Run]]([])
         if run.tracker.history.spec.cell and run.tracker.is_live:
-            self._twins.start(lambda: _older_twins(run), on_error=lambda _: [])
-        self._twin = _Notice("Cancel the older run", "times", "This one goes on", self._cancel_twins)
-        self._memory = _Notice(*CONTROLS["more_memory"], lambda: errands.control("more_memory"))
+            self._older_runs.start(lambda: _older_runs_of_same_cell(run), on_error=lambda _: [])
+        self._duplicate = _Notice("Cancel the older run", "times", "This one goes on", self._cancel_older_runs)
+        self._memory = _Notice(*CONTROLS["more_memory"], lambda: actions.control("more_memory"))
         self._quiet = _Notice(*CONTROLS["stacks"], show_stacks)
         self._results = _Notice("Get results", "download", "Assign them in this notebook", self._get_results)
-        self.widget = widgets.VBox([each.widget for each in (self._twin, self._memory, self._quiet, self._results)])
+        self.widget = widgets.VBox(
+            [each.widget for each in (self._duplicate, self._memory, self._quiet, self._results)]
+        )
 
     def _get_results(self) -> None:
         def get() -> str:
             self._run.result()
             return f"Assigned {', '.join(self._run.tracker.history.memos['out'])}"
 
-        self._errands.perform("Get results", get)
+        self._actions.perform("Get results", get)
 
     @property
     def is_busy(self) -> bool:
-        return self._twins.is_busy
+        return self._older_runs.is_busy
 
-    def _live_twins(self) -> list[Run]:
-        return [run for run in self._twins.value if run.tracker.is_live]
+    def _live_older_runs(self) -> list[Run]:
+        return [run for run in self._older_runs.value if run.tracker.is_live]
 
-    def _cancel_twins(self) -> None:
-        twins = self._live_twins()
+    def _cancel_older_runs(self) -> None:
+        older = self._live_older_runs()
 
         def cancel() -> str:
-            for run in twins:
+            for run in older:
                 run.cancel()
-            return f"Cancelled {', '.join(run.id for run in twins)}"
+            return f"Cancelled {', '.join(run.id for run in older)}"
 
-        self._errands.perform("Cancel", cancel)
+        self._actions.perform("Cancel", cancel)
 
     def draw(self, summary: Summary) -> None:
-        twins = [f"{run.id} ({run.tracker.status.state})" for run in self._live_twins()]
-        self._twin.draw(
-            f"This cell already has a live run: {', '.join(twins[:3])}{', …' * (len(twins) > 3)}." * bool(twins)
-        )
-        self._twin.button.description = "Cancel the older run" + "s" * (len(twins) > 1)
-        self._memory.draw("It needs more memory than it was given." * (not refusals(summary)["more_memory"]))
+        older = [f"{run.id} ({run.tracker.status.state})" for run in self._live_older_runs()]
+        names = ", ".join(older[:3])
+        if len(older) > 3:
+            names += ", …"
+        self._duplicate.draw(f"This cell already has a live run: {names}." if older else "")
+        self._duplicate.button.description = "Cancel the older runs" if len(older) > 1 else "Cancel the older run"
+        needs_memory = not refusals(summary)["more_memory"]
+        self._memory.draw("It needs more memory than it was given." if needs_memory else "")
         out = summary.state in states.SUCCEEDED and self._run.tracker.history.memos.get("out")
         self._results.draw(f"It has kept {', '.join(out)}." if out and not self._run.outputs.were_assigned else "")
         quiet = summary.quiet_seconds

@@ -1,4 +1,4 @@
-"""`%slurm_panel`: all runs, to filter, choose, control and compare."""
+"""The panel of `%slurm_panel`, in which all runs can be filtered, chosen, controlled and compared."""
 
 import ipywidgets as widgets
 
@@ -21,7 +21,7 @@ _PAGE = 10
 class Overview:
     def __init__(self) -> None:
         self._listing = Listing()
-        self._pace = Throttle(seconds=1, share=0.01)
+        self._throttle = Throttle(seconds=1, share=0.01)
         self._page = 0
         self._matching: list[Run] = []
         self._chosen: list[Run] = []  # always among those that match, so that a control never hits a hidden run
@@ -30,11 +30,11 @@ class Overview:
         self._words = widgets.Text(placeholder="Filter by name, job, state or folder").add_class("nbslurm-wide")
         self._kind = widgets.Dropdown(options=list(STATES), tooltip="Which runs to list")
         for control in (self._words, self._kind):
-            control.observe(lambda _: self._turn(-self._page), "value")
+            control.observe(lambda _: self._turn_page(-self._page), "value")
         self._all = button("Choose all", "check-square-o", "All that match the filter, or none", self._choose_all)
         refresh = button("Refresh", "refresh", "Look for runs that were started elsewhere", self.refresh)
-        self._newer = button("Newer", "chevron-left", "", lambda: self._turn(-1))
-        self._older = button("Older", "chevron-right", "", lambda: self._turn(1))
+        self._newer = button("Newer", "chevron-left", "", lambda: self._turn_page(-1))
+        self._older = button("Older", "chevron-right", "", lambda: self._turn_page(1))
         self._rows, self._count, self._outcomes = widgets.VBox(), widgets.HTML(), widgets.HTML()
         self._buttons, self._plots = Buttons(self._wake), Plots(self._charts, self._wake)
         self.widget = frame(
@@ -49,7 +49,7 @@ class Overview:
         watcher.observers.append(self._update)
 
     def _wake(self, *_: object) -> None:
-        self._pace.hurry()
+        self._throttle.hurry()
         watcher.wake()
 
     def refresh(self, words: str | None = None) -> None:
@@ -58,7 +58,7 @@ class Overview:
         self._listing.pace.hurry()
         self._wake()
 
-    def _turn(self, pages: int) -> None:
+    def _turn_page(self, pages: int) -> None:
         self._page += pages
         self._wake()
 
@@ -76,20 +76,22 @@ class Overview:
     def _row(self, run: Run) -> widgets.HBox:
         def toggled(_: object) -> None:
             if box.value != (run in self._chosen):
-                self._choose([each for each in self._chosen if each is not run] + [run] * box.value)
+                others = [each for each in self._chosen if each is not run]
+                self._choose([*others, run] if box.value else others)
 
         box = widgets.Checkbox(run in self._chosen, indent=False)
         box.observe(toggled, "value")
         return widgets.HBox([box, widgets.HTML()]).add_class("nbslurm-listed")
 
     def _update(self) -> bool:
+        """Redraw what is due, on the watcher's thread, and return whether there is more to draw soon."""
         chosen = self._chosen
         compared = chosen[: len(curves.COLOURS)]
-        # States too, because the last call may come as the last live run ends.
+        # A change of state is drawn at once, since the watcher stops calling when the last live run ends.
         versions = [(errands_of(run).version, run.tracker.status.state) for run in [*chosen, *self._kept]]
-        if not self._pace.wait or versions != self._versions:
+        if not self._throttle.wait or versions != self._versions:
             self._versions = versions
-            with self._pace.turn():
+            with self._throttle.turn():
                 self._draw()
         is_live = any(run.tracker.is_live for run in compared)
         is_drawing = self._plots.draw([(run, run.charts_version()) for run in compared], is_live)
@@ -113,9 +115,9 @@ class Overview:
         sentry.post(self.refresh, [*index.roots(settings.default_root()), *resumable])
         self._buttons.draw({run: summaries[run] for run in chosen})
         self._outcomes.value = "".join(
-            html_parts.text(f"{run.id}: {errands.message}", "error" if errands.has_failed else "")
+            html_parts.text(f"{run.id}: {actions.message}", "error" if actions.has_failed else "")
             for run in chosen
-            if (errands := errands_of(run)).message
+            if (actions := errands_of(run)).message
         )
         self._all.description = "Choose none" if chosen else "Choose all"
         self._newer.disabled, self._older.disabled = first == 0, first + _PAGE >= len(matching)
@@ -123,7 +125,8 @@ class Overview:
             show_if(pager, len(matching) > _PAGE)
         count = f"{first + 1} to {first + len(shown)} of {len(matching):,}" if shown else "No run matches"
         advice = f"{len(chosen):,} chosen" if chosen else "choose runs to control them and to compare their curves"
-        advice += f", and the first {len(curves.COLOURS)} drawn" * (len(chosen) > len(curves.COLOURS))
+        if len(chosen) > len(curves.COLOURS):
+            advice += f", and the first {len(curves.COLOURS)} drawn"
         self._count.value = html_parts.text(
             f"{count} · {advice}" if self._listing.runs() else "You have no runs yet.", "quiet"
         )

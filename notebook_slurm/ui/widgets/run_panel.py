@@ -26,10 +26,12 @@ _OUTPUTS_OF_A_CELL = 12
 
 
 class Panel:
+    """The live view of one run. It calls `on_new_state` whenever the run's state changes."""
+
     def __init__(self, run: Run, on_new_state: Callable[[], None]) -> None:
         self._run, self._on_new_state = run, on_new_state
-        self._history, self._errands = run.tracker.history, errands_of(run)
-        self._pace = Throttle(seconds=0.5, share=0.01)
+        self._history, self._actions = run.tracker.history, errands_of(run)
+        self._throttle = Throttle(seconds=0.5, share=0.01)
         self._state = ""
         self._seen: object = None
         self._wants_stacks = False
@@ -72,37 +74,40 @@ class Panel:
         run.tracker.listeners.append(self._update)
 
     def wake(self, *_: object) -> None:
-        self._pace.hurry()
+        self._throttle.hurry()
         watcher.watch(self._run.tracker)
 
     def _show_stacks(self) -> None:
         self._wants_stacks = True
-        self._errands.control("stacks")
+        self._actions.control("stacks")
 
     def _update(self) -> bool:
-        # Asked first: whatever ends while this draws is then drawn next time.
+        """Redraw what is due, on the watcher's thread, and return whether there is more to draw soon."""
+        # This is read before drawing, so that background work which ends meanwhile is drawn next time.
         is_waiting = self._notices.is_busy
         state = self._run.tracker.status.state
         is_live = state in states.LIVE
         if not is_live and state != "completed":
             sentry.post(self.wake, [self._history.folder.requests])
         is_waiting |= self._log.draw(is_live)
-        if (seen := (state, self._errands.version)) != self._seen or not self._pace.wait or not is_live:
+        if (seen := (state, self._actions.version)) != self._seen or not self._throttle.wait or not is_live:
             self._seen = seen
-            with self._pace.turn():
+            with self._throttle.turn():
                 self._draw()
         return self._plots.draw(self._run.charts_version(), is_live) or is_waiting or self._buttons.shows_confirmation
 
     def _draw(self) -> None:
-        summary, errands = self._run.summary(), self._errands
+        summary, actions = self._run.summary(), self._actions
         is_running = summary.state == "running"
         self._header.value, self._failure.value = html_parts.header(summary), html_parts.failure(summary)
         self._buttons.draw({self._run: summary})
         self._notices.draw(summary)
-        cannot_save = summary.refusals["checkpoint"] == states.CANNOT_SAVE
-        self._outcome.value = html_parts.text(
-            errands.message, "error" if errands.has_failed else ""
-        ) or html_parts.text(f"Some controls are off: {states.CANNOT_SAVE}." * cannot_save, "quiet")
+        if actions.message:
+            self._outcome.value = html_parts.text(actions.message, "error" if actions.has_failed else "")
+        elif summary.refusals["checkpoint"] == states.CANNOT_SAVE:
+            self._outcome.value = html_parts.text(f"Some controls are off: {states.CANNOT_SAVE}.", "quiet")
+        else:
+            self._outcome.value = ""
         if self._trials:
             self._trials.draw(summary.state)
         self._outputs.draw()
@@ -121,8 +126,8 @@ class Panel:
             show_if(page, name == chosen)
         show_if(self._log.tools, chosen == "Log")
         self._checkpoints.draw(is_shown=chosen == "Checkpoints")
-        self._take_stacks.disabled = not is_running or CONTROLS["stacks"].label in self._errands.busy
-        self._stacks.value = html_parts.preformatted(self._errands.stacks.splitlines())
+        self._take_stacks.disabled = not is_running or CONTROLS["stacks"].label in self._actions.busy
+        self._stacks.value = html_parts.preformatted(self._actions.stacks.splitlines())
         if chosen == "History":
             with self._run.tracker.lock:
                 self._attempts.value = html_parts.attempts(self._history, is_running)

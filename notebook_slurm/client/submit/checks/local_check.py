@@ -1,4 +1,4 @@
-"""`check`: has a clean process try the work here, so that a typo does not wait its turn in the queue."""
+"""Tries the work in a clean process on this machine, for `check`, so that a typo does not wait in the queue."""
 
 import json
 import subprocess
@@ -16,6 +16,7 @@ _ENTRY_POINT = "notebook_slurm.workloads.check"
 
 
 def require_pass(folder: RunFolder, spec: Spec, options: Options) -> None:
+    """Run the check and print what passed, or raise RunFailed with the traceback."""
     began = time.monotonic()
     # `setup` lines and srun's plugins are meant for a node, and the job's interpreter may depend on them.
     in_job = [*job_script.task_prefix(spec, options), options.get("python", spec.python)]

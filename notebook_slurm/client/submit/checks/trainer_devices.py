@@ -1,4 +1,4 @@
-"""Reconciles a Trainer's `devices` and `num_nodes` with the options, so that neither is said twice."""
+"""Reconciles a Trainer's `devices` and `num_nodes` with the options, so that the user need give them only once."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def _conflict(trainer_says: str, options_say: str) -> UsageError:
 
 
 def reconcile(trainer: dict[str, Any], call: Options) -> Options:
-    """The run's options. The Trainer wins over settings, and must agree with the call."""
+    """Return the run's options. The Trainer's arguments win over the settings, and must agree with the call."""
     devices, nodes = device_count(trainer.get("devices")), trainer.get("num_nodes")
     accelerator = trainer.get("accelerator", "auto")
     wants_gpus = accelerator in ("gpu", "cuda") or type(accelerator).__name__ == "CUDAAccelerator"

@@ -6,7 +6,11 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from notebook_slurm.frameworks.lightning.saving.loader_workers import CollateWithState, RestoringWorkerInit, WorkerStates
+from notebook_slurm.frameworks.lightning.saving.loader_workers import (
+    CollateWithState,
+    RestoringWorkerInit,
+    WorkerStates,
+)
 from notebook_slurm.private import torch as torch_private
 from notebook_slurm.resume.randomness import DrawRecorder
 

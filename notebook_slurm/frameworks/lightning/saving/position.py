@@ -11,7 +11,7 @@ from notebook_slurm.frameworks.lightning.private import Internals
 from notebook_slurm.frameworks.lightning.saving.loader import FollowedLoader
 from notebook_slurm.private import torch as torch_private
 from notebook_slurm.resume import reachable
-from notebook_slurm.resume.randomness import Generators, States, DrawRecorder
+from notebook_slurm.resume.randomness import DrawRecorder, Generators, States
 
 Numbers = dict[str, dict[str, Any]]
 
@@ -100,7 +100,9 @@ class DataPosition:
             self._namespaces[path].update(numbers[path])
 
     def _new_recorder(self) -> None:
-        once = self._method is _Method.NATIVE or (self._method is _Method.SKIP and self._followed[0].draws_only_at_first)
+        once = self._method is _Method.NATIVE or (
+            self._method is _Method.SKIP and self._followed[0].draws_only_at_first
+        )
         self._recorder = DrawRecorder(self._generators, watched_calls=1) if once else DrawRecorder(self._generators)
         if self._method is _Method.SKIP:
             self._followed[0].indices.recorder = self._recorder
