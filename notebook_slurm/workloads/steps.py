@@ -1,23 +1,33 @@
-"""`job.steps`: saving and resuming a loop that does not use Lightning."""
+"""`job.steps`: saves and resumes a loop that does not use Lightning."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from notebook_slurm.errors import UsageError
+from notebook_slurm.payload import weak
 from notebook_slurm.resume import attributes, gpus, verify
 from notebook_slurm.resume.ddp import DataParallel
 from notebook_slurm.resume.randomness import Generators, is_generator
 from notebook_slurm.resume.tensors import put_gradient
 from notebook_slurm.runtime.worker.gates import Order
 from notebook_slurm.runtime.worker.link import END_OF_LOOP, Interrupted, Link
+from notebook_slurm.store import checkpoints
+from notebook_slurm.store.folder import part_of
 from notebook_slurm.store.history import Checkpoint
+
+_SUFFIX = ".pt"
+_SAW_LATER_STATE = (
+    "the code between earlier job.steps loops runs again with a later loop's state, since their own ends are not kept,"
+    " so what it computes may differ unless it is named in job.steps"
+)
 
 
 class _Objects:
@@ -53,6 +63,7 @@ class _Objects:
             part.stop_watching()
 
     def capture(self) -> dict[str, Any]:
+        """Return the objects' state, as a checkpoint holds it."""
         modules = {name: value for name, value in self._saved.items() if isinstance(value, torch.nn.Module)}
         return {
             "objects": {
@@ -68,6 +79,12 @@ class _Objects:
         }
 
     def restore(self, saved: dict[str, Any]) -> list[str]:
+        """Put a captured state back, and return a phrase for each thing that is not as it was."""
+        if missing := sorted(self._saved.keys() - saved["objects"].keys()):
+            raise UsageError(
+                f"This job.steps loop names {', '.join(missing)}, which its checkpoint lacks, so the work has taken"
+                " another way than before. Name in job.steps all that decides which loops run, and submit it again."
+            )
         differing = []
         for name, value in self._saved.items():
             state = saved["objects"][name]
@@ -93,79 +110,120 @@ class _Objects:
         return differing
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether its numbers can simply be read, unlike those of a lazy, sharded or sparse tensor."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense
+
+
+def _outline(named: Mapping[str, Any]) -> str:
+    """Return a quick hash that changes if the objects get new weights, or a shape that an older state does not fit."""
+    modules = [value for value in named.values() if isinstance(value, torch.nn.Module)]
+    parameters = [parameter for module in modules for parameter in module.parameters()]
+    buffers = [buffer for module in modules for buffer in module.buffers()]
+    tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
+    arrays = [value for value in named.values() if isinstance(value, np.ndarray)]
+    optimizers = [value for value in named.values() if hasattr(value, "param_groups")]
+    shapes = [
+        [name for module in modules for name, _ in module.named_modules()],
+        [tuple(tensor.shape) if _is_plain(tensor) else None for tensor in parameters + buffers + tensors],
+        [array.shape for array in arrays],
+        [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups],
+    ]
+    # Beside a model, a tensor is more likely a running sum, which starts anew in each epoch.
+    samples: list[object] = [tensor.detach().flatten()[:8] for tensor in filter(_is_plain, parameters or tensors)]
+    if not parameters:
+        samples += [array.flat[:8] for array in arrays]
+    return verify.digest([repr(shapes), samples])
+
+
+@dataclass
+class _Series:
+    """Loops that go on training the same objects, such as one for each epoch. Only the last two ends are kept."""
+
+    first_loop: int
+    references: dict[str, weak.Reference]
+    outline: str = ""  # of the objects, when a loop last left them
+    ends: list[Path] = field(default_factory=list)  # oldest first
+
+    def objects(self) -> dict[str, Any]:
+        return {name: reference() for name, reference in self.references.items()}
+
+    def is_alive(self) -> bool:
+        return all(value is not None for value in self.objects().values())
+
+    def has_exactly(self, named: Mapping[str, Any]) -> bool:
+        own = self.objects()
+        return own.keys() == named.keys() and all(own[name] is named[name] for name in named)
+
+    def shares_an_object_with(self, named: Mapping[str, Any]) -> bool:
+        return not set(map(id, self.objects().values())).isdisjoint(map(id, named.values()))
+
+
+class _Loop(NamedTuple):
+    """One call of `job.steps`."""
+
+    number: int  # from 0, in the order in which the work's loops begin
+    objects: _Objects
+    series: _Series
+
+
+class _End(NamedTuple):
+    """The end of a loop, ready to be saved."""
+
+    loop: int
+    step: int
+    series: _Series
+    path: Path
+    write: Callable[[Path], object]
+
+
+def _series_key(loop: int) -> str:
+    return f"first loop of the series of loop {loop}"
+
+
 class Loops:
     """The `job.steps` loops of one attempt. Their steps are counted on from one loop to the next.
 
-    Each loop is saved as it ends, so that a later attempt can pass through it and find its objects trained.
+    Each loop is saved as it ends. A later attempt runs the work from the top, and passes through each loop that had
+    ended by restoring that end. If the end is gone, it restores a later state of the same series. If there is none, it
+    runs the loop again. The history tells of both.
     """
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._index = -1
+        self._last_number = -1
         self._saves = 0
-        self._left_early: tuple[Path, dict[str, Any]] | None = None
-
-    def _to_resume(self) -> Checkpoint | None:
-        newest = self._link.resumes
-        if newest is None or newest.loop <= self._index:
-            return newest if newest and newest.loop == self._index else None
-        ends = [each for each in self._link.history.checkpoints.values() if each.loop == self._index]
-        return next((each for each in reversed(ends) if each.cause == END_OF_LOOP), None)
-
-    def _resume(self, checkpoint: Checkpoint, objects: _Objects) -> int:
-        link = self._link
-        files = list(checkpoint.files)
-        path = link.folder.checkpoints / files[link.rank % len(files)]
-        devices = objects.devices()
-        saved = verify.thaw(path, devices[0], devices)
-        if devices == [gpus.CPU] and saved["random"].keys() & gpus.KINDS:  # it had started a GPU by then
-            devices = objects.devices(has_used_a_gpu=True)
-            saved = verify.thaw(path, devices[0], devices)
-        differing = verify.differences(saved["conditions"], verify.conditions(link.world_size, devices[0]))
-        differing += objects.restore(saved)
-        link.step = checkpoint.step
-        if checkpoint is link.resumes and (link.rank == 0 or differing):
-            link.note(verify.verdict(checkpoint.step, differing, saved.get("doubts", [])))
-        return int(saved["next"])
-
-    def _file(self) -> Path:
-        link = self._link
-        self._saves += 1
-        rank = f"-rank{link.rank}" if link.rank else ""
-        return link.folder.checkpoints / f"step-{link.step}-a{link.attempt.number}.{self._saves}{rank}.pt"
-
-    def _state(self, objects: _Objects, next_step: int) -> dict[str, Any]:
-        conditions = verify.conditions(self._link.world_size, objects.devices()[0])
-        return objects.capture() | {"next": next_step, "conditions": conditions}
-
-    def _about(self, is_end: bool) -> dict[str, Any]:
-        return {"step": self._link.step, "loop": self._index, "keep": is_end}
-
-    def _save(self, order: Order, objects: _Objects, next_step: int, is_end: bool = False) -> str:
-        write = functools.partial(verify.write, self._state(objects, next_step))
-        return self._link.save(order, self._file(), write, **self._about(is_end))
-
-    def _end_order(self) -> Order:
-        return {"waits": False, "cause": END_OF_LOOP, "loop": self._index}
+        self._open_series: list[_Series] = []
+        self._left_early: _End | None = None
+        self._damage: dict[str, str | None] = {}  # by checkpoint
+        # What makes this attempt inexact, as found on the way to the checkpoint that it resumes from.
+        self._differing: list[str] = []
+        self._doubts: list[str] = []
+        self.shows_later_state = False  # whether the objects are ahead of the code that is running
 
     def run(self, count: int, named: Mapping[str, Any]) -> Iterator[int]:
+        """Yield the steps of the next loop that are still to be done."""
         link, objects = self._link, _Objects(named)
-        if self._left_early:
-            (written, about), self._left_early = self._left_early, None
-            link.save(self._end_order(), written.with_name(written.name[1:-5]), written.replace, **about)
-        self._index += 1
+        self._announce_loop_left_early()
+        self._last_number += 1
+        number = self._last_number
         link.counts_steps = True
-        first = 0
-        if checkpoint := self._to_resume():
-            first = self._resume(checkpoint, objects)
-        if link.stopped or (checkpoint and checkpoint.cause == END_OF_LOOP):
+        checkpoint = self._checkpoint_for(number)
+        loop = _Loop(number, objects, self._join_series(number, named, is_new=checkpoint is None))
+        first = 0 if checkpoint is None else self._restore(checkpoint, loop)
+        has_ended = checkpoint is not None and (checkpoint.cause == END_OF_LOOP or checkpoint.loop > number)
+        self.shows_later_state = checkpoint is not None and checkpoint.loop > number
+        if link.stopped or has_ended:
+            self._note_outlines(named)
             return
         link.announce_loop()
         total = link.step + count - first
         for step in range(first, count):
             objects.between_steps()
             if order := link.save_order():
-                verdict = self._save(order, objects, step)
+                write = functools.partial(verify.write, self._state(objects, step))
+                verdict = link.save(order, self._new_path(), write, step=link.step, loop=number, keep=False)
                 if verdict == "exit":
                     raise Interrupted
                 if verdict == "stop":
@@ -175,15 +233,178 @@ class Loops:
             try:
                 yield step
             except GeneratorExit:
-                # A break and an exception look alike from here. Only a next loop proves that it was a break.
-                with suppress(OSError, RuntimeError):
-                    written = link.folder.checkpoints / f".{self._file().name}.part"
-                    verify.write(self._state(objects, count), written)
-                    self._left_early = (written, self._about(is_end=True))
+                # If a variable held this generator while a later loop began, the objects are no longer at its end.
+                if number == self._last_number:
+                    self._note_outlines(named)
+                    self._left_early = self._write_unannounced(loop, count)
                 raise
             if link.rank == 0:
                 link.metrics.progress = {"step": link.step, "total_steps": total}
-        self._save(self._end_order(), objects, count, is_end=True)
+        self._note_outlines(named)
+        write = functools.partial(verify.write, self._state(objects, count))
+        self._save_end(_End(number, link.step, loop.series, self._new_path(), write))
+
+    # Which series a loop belongs to.
+
+    def _recorded_first_loop(self, number: int) -> int:
+        recorded = self._link.recall(_series_key(number))
+        return number if recorded is None else int(recorded)
+
+    def _join_series(self, number: int, named: Mapping[str, Any], is_new: bool) -> _Series:
+        """Return the loop's series. A loop that an earlier attempt saved stays in the series that it had then."""
+        link = self._link
+        # Weights that were made anew between two loops, as in a search that uses one model, end their series.
+        self._open_series = [
+            series
+            for series in self._open_series
+            if series.is_alive()
+            and not (series.shares_an_object_with(named) and series.outline != _outline(series.objects()))
+        ]
+        same = next((series for series in self._open_series if series.has_exactly(named)), None)
+        if is_new:
+            first_loop = same.first_loop if same else number
+            if link.rank == 0 and first_loop != self._recorded_first_loop(number):
+                link.remember(_series_key(number), first_loop)
+            ends = same.ends if same else []
+        else:
+            first_loop = self._recorded_first_loop(number)
+            ends = [checkpoints.location(link.folder, end) for end in self._ends_of(first_loop) if end.loop <= number]
+        joined = _Series(first_loop, {name: weak.reference(value) for name, value in named.items()}, ends=ends)
+        self._open_series = [*(series for series in self._open_series if series is not same), joined]
+        return joined
+
+    def _note_outlines(self, named: Mapping[str, Any]) -> None:
+        for series in self._open_series:
+            if series.shares_an_object_with(named) or not series.references:
+                series.outline = _outline(series.objects())
+
+    # Resuming.
+
+    def _ends_of(self, first_loop: int) -> list[Checkpoint]:
+        """Return the ends of a series that earlier attempts have kept, by loop, and the newer of two first."""
+        saved = reversed(self._link.history.checkpoints.values())
+        ends = (end for end in saved if end.cause == END_OF_LOOP and self._recorded_first_loop(end.loop) == first_loop)
+        return sorted(ends, key=lambda end: end.loop)
+
+    def _own_file(self, checkpoint: Checkpoint) -> str:
+        names = list(checkpoint.files)
+        return names[self._link.rank % len(names)]
+
+    def _is_whole(self, checkpoint: Checkpoint) -> bool:
+        """Return whether this rank's file is undamaged. The attempt began by checking the one that it resumes from."""
+        if checkpoint.name not in self._damage and checkpoint is not self._link.resumes:
+            name = self._own_file(checkpoint)
+            own_part = dataclasses.replace(checkpoint, files={name: checkpoint.files[name]})
+            self._damage[checkpoint.name] = checkpoints.damage(self._link.folder, own_part)
+        return self._damage.get(checkpoint.name) is None
+
+    def _checkpoint_for(self, number: int) -> Checkpoint | None:
+        """Return the checkpoint that the loop is restored from, or None if it is to run from its first step."""
+        link, newest = self._link, self._link.resumes
+        if newest is None or newest.loop < number:
+            return None
+        if newest.loop == number:
+            return newest
+        first_loop = self._recorded_first_loop(number)
+        # Not one that the user asked for long ago: its old `best` would let the code between loops overwrite files.
+        candidates = [end for end in self._ends_of(first_loop) if number <= end.loop <= newest.loop]
+        if self._recorded_first_loop(newest.loop) == first_loop:
+            candidates.append(newest)
+        folder = link.folder.checkpoints
+        candidates = [each for each in candidates if all((folder / name).exists() for name in each.files)]
+        found = next(filter(self._is_whole, candidates), None)
+        if found is None and candidates and link.world_size > 1:
+            # The other ranks have read only their own files, and will not run the loop again.
+            paths = " ".join(str(folder / name) for each in candidates for name in each.files)
+            raise UsageError(
+                f"The saved end of loop {number + 1} of job.steps is damaged ({self._damage[candidates[0].name]})."
+                f" To run that loop again, delete these files and resume: {paths}"
+            )
+        if found is None and self._had_ended(number):
+            self._add_doubt(
+                f"loop {number + 1} of job.steps runs again, because no whole checkpoint of its end is there"
+            )
+        elif found is not None and found.loop > number:
+            self._add_doubt(_SAW_LATER_STATE, is_of_this_rank_alone=found is not candidates[0])
+        return found
+
+    def _had_ended(self, number: int) -> bool:
+        """Return whether a later loop was saved. A cell's fits have checkpoints too, which say nothing of loops."""
+        saved = self._link.history.checkpoints.values()
+        return any(each.loop > number and each.name.endswith(_SUFFIX) for each in saved)
+
+    def _add_doubt(self, doubt: str, is_of_this_rank_alone: bool = False) -> None:
+        """Tell of it at once too, since the work may take another way and never come to its newest checkpoint."""
+        if doubt not in self._doubts:
+            self._doubts.append(doubt)
+            if self._link.rank == 0 or is_of_this_rank_alone:
+                self._link.note(doubt)
+
+    def _restore(self, checkpoint: Checkpoint, loop: _Loop) -> int:
+        """Restore the loop's objects, and return the step that the checkpoint goes on with."""
+        link, objects = self._link, loop.objects
+        path = link.folder.checkpoints / self._own_file(checkpoint)
+        devices = objects.devices()
+        saved = verify.thaw(path, devices[0], devices)
+        if devices == [gpus.CPU] and saved["random"].keys() & gpus.KINDS:  # it had started a GPU by then
+            devices = objects.devices(has_used_a_gpu=True)
+            saved = verify.thaw(path, devices[0], devices)
+        self._differing += objects.restore(saved)
+        link.step = checkpoint.step
+        if checkpoint.loop == loop.number:
+            self._last_number = saved.get("last_loop", loop.number)  # loops inside this one are not begun again
+            if checkpoint is link.resumes:
+                now = verify.conditions(link.world_size, devices[0])
+                differing = verify.differences(saved["conditions"], now) + self._differing
+                if link.rank == 0 or differing:
+                    link.note(verify.verdict(checkpoint.step, differing, saved.get("doubts", []) + self._doubts))
+        return int(saved["next"])
+
+    # Saving.
+
+    def _new_path(self) -> Path:
+        link = self._link
+        self._saves += 1
+        rank = f"-rank{link.rank}" if link.rank else ""
+        return link.folder.checkpoints / f"step-{link.step}-a{link.attempt.number}.{self._saves}{rank}{_SUFFIX}"
+
+    def _state(self, objects: _Objects, next_step: int) -> dict[str, Any]:
+        conditions = verify.conditions(self._link.world_size, objects.devices()[0])
+        return objects.capture() | {"next": next_step, "last_loop": self._last_number, "conditions": conditions}
+
+    def _save_end(self, end: _End) -> None:
+        link = self._link
+        link.flush()
+        # An end that could not be saved has no file. The last one that has stays, in case this one gets damaged.
+        earlier = [path for path in end.series.ends if path.exists()]
+        end.series.ends[:] = [*earlier, end.path]
+        order: Order = {"waits": False, "cause": END_OF_LOOP, "loop": end.loop}
+        # Only its own end says how many loops lay inside a loop, so such an end is never replaced.
+        has_inner_loops = self._last_number != end.loop
+        replaces = [] if has_inner_loops else [path.name for path in earlier[:-1]]
+        link.save(order, end.path, end.write, step=end.step, loop=end.loop, keep=True, replaces=replaces)
+
+    def _write_unannounced(self, loop: _Loop, count: int) -> _End:
+        """Write the end of a loop that is being left. Only a next loop shows that this was a break, not an error."""
+        path = self._new_path()
+        part = part_of(path)
+        write: Callable[[Path], object] = part.replace
+        try:
+            verify.write(self._state(loop.objects, count), part)
+        except (OSError, RuntimeError) as error:
+            part.unlink(missing_ok=True)
+            # The leader records it as it does any failed save, and deletes the other ranks' files.
+            write = functools.partial(_fail_to_write, error)
+        return _End(loop.number, self._link.step, loop.series, path, write)
+
+    def _announce_loop_left_early(self) -> None:
+        if self._left_early is not None:
+            end, self._left_early = self._left_early, None
+            self._save_end(end)
+
+
+def _fail_to_write(error: Exception, path: Path) -> None:
+    raise error
 
 
 loops_of = functools.cache(Loops)
