@@ -1,4 +1,4 @@
-"""A copy of the user's own modules, so that every attempt runs the code as it was submitted."""
+"""Copies the user's own modules, so that every attempt runs the code as it was submitted."""
 
 import functools
 import os
@@ -24,25 +24,27 @@ def _installed_prefixes() -> tuple[str, ...]:
 
 @functools.cache
 def is_local(path: str) -> bool:
-    """Not part of Python and not installed; an editable install is local."""
+    """Return whether the path is neither part of Python nor installed. An editable install counts as local."""
     installed = os.path.join(path, "").startswith(_installed_prefixes())
     return not installed and not re.search(r"/(site|dist)-packages(/|$)|\.zip$", path)
 
 
 def _places(spec: machinery.ModuleSpec | None) -> list[Path]:
-    """A top-level module's file, or its package's folders, if they are local."""
+    """Return a top-level module's file, or its package's folders, if they are local."""
     if spec is None or spec.name in _NOT_COPIED:
         return []
-    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
+    places = list(spec.submodule_search_locations or [])
+    if not places and spec.has_location and spec.origin:
+        places = [spec.origin]
     return [Path(place).absolute() for place in map(str, places) if is_local(place) and os.path.exists(place)]
 
 
 def _find(name: str, search_first: list[str]) -> machinery.ModuleSpec | None:
+    """Return where a top-level module would be imported from, without importing it."""
     if search_first and name not in sys.stdlib_module_names:
         spec = machinery.PathFinder.find_spec(name, search_first)
-        if spec and spec.has_location:
-            return spec
-        if spec and not util.find_spec(name):
+        # A folder with no __init__.py gives way to an installed package of the same name.
+        if spec and (spec.has_location or not util.find_spec(name)):
             return spec
     if name in sys.modules:
         return getattr(sys.modules[name], "__dict__", {}).get("__spec__")
@@ -50,7 +52,7 @@ def _find(name: str, search_first: list[str]) -> machinery.ModuleSpec | None:
 
 
 def is_users_module(name: str) -> bool:
-    """Whether a module is the notebook itself or one of the user's files."""
+    """Return whether an imported module is the notebook itself or one of the user's files."""
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     if name.split(".")[0] in _NOT_COPIED:
         return name == "__main__"
@@ -58,11 +60,12 @@ def is_users_module(name: str) -> bool:
 
 
 def is_users_package(name: str) -> bool:
-    """The same, of one that need not have been imported."""
+    """Return whether a module, imported or not, belongs to one of the user's files or packages."""
     return bool(_places(_find(name.partition(".")[0], [])))
 
 
 def import_paths() -> list[str]:
+    """Return the local folders on `sys.path`, as absolute paths."""
     return list(dict.fromkeys(path for path in map(os.path.abspath, sys.path) if is_local(path)))
 
 
@@ -71,8 +74,9 @@ def _holds_code(folder: Path, imported: set[Path]) -> bool:
 
 
 def _copy(source: Path, target: Path, imported: set[Path]) -> Iterator[str]:
-    """Copies code, yielding its text, and links whatever lies beside it, which may be a data set."""
-    if os.path.lexists(target) and not (source.is_dir() and not target.is_symlink()):
+    """Copy code and yield its text. Whatever lies beside it may be a data set, and only gets a link."""
+    adds_to_a_copied_folder = source.is_dir() and not target.is_symlink()  # a namespace package has several
+    if os.path.lexists(target) and not adds_to_a_copied_folder:
         return
     if source.is_dir() and source.name.partition(".")[0].isidentifier() and _holds_code(source, imported):
         target.mkdir(exist_ok=True)
@@ -97,7 +101,7 @@ def _imported_names(source: str) -> Iterator[str]:
 def take(code: Path, source: str, script_folder: Path | None = None) -> dict[str, str]:
     """Copy the local modules that are imported here or named in `source`, and those that they name.
 
-    Returns where each came from.
+    Return where each came from.
     """
     modules = dict(sys.modules)
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules.values())
@@ -108,7 +112,8 @@ def take(code: Path, source: str, script_folder: Path | None = None) -> dict[str
     origins: dict[str, str] = {}
     seen = set(_NOT_COPIED)
     while waiting := waiting - seen:
-        seen.add(name := waiting.pop())
+        name = waiting.pop()
+        seen.add(name)
         for place in _places(_find(name, [str(script_folder)] if script_folder else [])):
             entry = name if place.is_dir() else name + place.name.removeprefix(place.name.partition(".")[0])
             origins.setdefault(entry, str(place))
@@ -118,7 +123,7 @@ def take(code: Path, source: str, script_folder: Path | None = None) -> dict[str
 
 
 def install(code: Path, origins: dict[str, str], paths: Iterable[str]) -> None:
-    """In the job: import from the copy first. `__file__` still names the original, beside its data."""
+    """Make the job import from the copy first. `__file__` still names the original, beside its data."""
 
     class Loader(machinery.SourceFileLoader):
         def exec_module(self, module: types.ModuleType) -> None:
@@ -142,7 +147,7 @@ def install(code: Path, origins: dict[str, str], paths: Iterable[str]) -> None:
 
 @contextmanager
 def borrowed(code: Path) -> Iterator[None]:
-    """In a kernel: import from the copy for a moment, leaving later imports to find the user's files."""
+    """Let a kernel import from the copy within the block. Later imports find the user's files again."""
     before = set(sys.modules)
     sys.path.insert(0, str(code))
     try:

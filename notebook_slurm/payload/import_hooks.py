@@ -13,6 +13,8 @@ _listeners: defaultdict[str, list[Listener]] = defaultdict(list)
 
 
 class _Finder:
+    """Finds modules as Python does, and calls their listeners once they have run."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name in _listeners else None
         if spec and spec.loader:
@@ -33,7 +35,7 @@ def if_imported(name: str) -> Any:
 
 
 def after_import(name: str, listener: Listener) -> None:
-    """Now if it is imported already. A listener that is given twice is told once."""
+    """Call the listener once the module is imported, which may be now. One that is given twice is called once."""
     if not _listeners:
         sys.meta_path.insert(0, _Finder())
     if listener not in _listeners[name]:

@@ -1,34 +1,54 @@
-"""What work in the kernel would have had without asking: random streams, torch's flags, signal handlers."""
+"""Gives the job the kernel's random streams, torch's flags and the user's signal handlers."""
 
 import operator
 import os
 import random
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import psutil
 
 from notebook_slurm.payload import code_copy
 from notebook_slurm.payload.import_hooks import if_imported
 
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
+
 _BACKEND_FLAGS = ("cudnn.benchmark", "cudnn.deterministic", "cudnn.enabled", "cudnn.allow_tf32")
 # From torch 2.9; reading the older flags raises once these have been set.
 _PRECISION_FLAGS = ("fp32_precision", "cuda.matmul.fp32_precision", "cudnn.conv.fp32_precision")
 
+_Handler = Callable[..., object]
+
+
+class _TorchState(TypedDict, total=False):
+    """A plain dict, as stored payloads hold it."""
+
+    seed: int
+    random: "Tensor"
+    dtype: "dtype"
+    deterministic: bool
+    warn_only: bool
+    matmul: str
+    backends: dict[str, bool | str]  # by their path under `torch.backends`
+    threads: int
+
 
 @dataclass
 class Ambient:
-    python: Any
-    numpy: Any = None
-    torch: dict[str, Any] = field(default_factory=dict)
-    handlers: dict[int, Any] = field(default_factory=dict)
+    """The kernel's state. Stored payloads name this class and its fields."""
+
+    python: tuple[Any, ...]  # as `random.getstate` gives it
+    numpy: Any = None  # as `numpy.random.get_state` gives it, if NumPy was imported
+    torch: _TorchState = field(default_factory=_TorchState)  # empty if torch was not imported
+    handlers: dict[int, _Handler] = field(default_factory=dict)  # by the signal's number
 
 
-def _torch_state(torch: Any, same_cpus: bool) -> dict[str, Any]:
-    state = {
+def _torch_state(torch: Any, same_cpus: bool) -> _TorchState:
+    state: _TorchState = {
         "seed": torch.initial_seed(),
         "random": torch.get_rng_state(),
         "dtype": torch.get_default_dtype(),
@@ -38,7 +58,7 @@ def _torch_state(torch: Any, same_cpus: bool) -> dict[str, Any]:
     try:
         state["matmul"] = torch.get_float32_matmul_precision()
         state["backends"] = {name: operator.attrgetter(name)(torch.backends) for name in _BACKEND_FLAGS}
-    except RuntimeError:
+    except RuntimeError:  # the newer flags are in use
         state.pop("matmul", None)
         names = _BACKEND_FLAGS[:-1] + _PRECISION_FLAGS
         state["backends"] = {name: operator.attrgetter(name)(torch.backends) for name in names}
@@ -49,7 +69,7 @@ def _torch_state(torch: Any, same_cpus: bool) -> dict[str, Any]:
     return state
 
 
-def _users_handlers() -> dict[int, Any]:
+def _users_handlers() -> dict[int, _Handler]:
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     return {
         int(number): handler
@@ -73,7 +93,7 @@ def _restore_random(ambient: Ambient) -> None:
 
 
 def branch(number: int) -> None:
-    """Reseeds the streams from themselves and a number. Only drawing would give the same stream, shifted."""
+    """Reseed the streams from themselves and a number. Only drawing would give the same stream, shifted."""
     random.seed(random.getrandbits(64) + number)
     if numpy := if_imported("numpy"):
         numpy.random.seed(numpy.random.randint(2**32, size=4) ^ number)
@@ -83,7 +103,7 @@ def branch(number: int) -> None:
 
 @contextmanager
 def taken(same_cpus: bool) -> Iterator[Ambient]:
-    """Hands the kernel's random streams to a job and moves the kernel's on, as doing the work here would."""
+    """Yield the kernel's state. Unless the block fails, its random streams move on, as if the work had run here."""
     ambient = Ambient(random.getstate(), handlers=_users_handlers())
     if numpy := if_imported("numpy"):
         ambient.numpy = numpy.random.get_state()
@@ -98,6 +118,7 @@ def taken(same_cpus: bool) -> Iterator[Ambient]:
 
 
 def apply(ambient: Ambient) -> None:
+    """Give this process the kernel's state."""
     if state := ambient.torch:
         import torch
 

@@ -1,30 +1,30 @@
-"""The work, pickled with the classes and functions that cells define."""
+"""Writes and reads the payload: the work, pickled with the classes and functions that cells define."""
 
-import functools
 import io
 import json
-import mmap
 import os
 import pickle
 import sys
 import types
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
-from notebook_slurm.errors import UsageError
 from notebook_slurm.payload import trainers, versions
 from notebook_slurm.payload.cell_sources import Cells
 from notebook_slurm.payload.data import devices, files
 from notebook_slurm.payload.data.buffers import Buffers
-from notebook_slurm.payload.data.files import DataFiles
+from notebook_slurm.payload.data.files import BufferStore, DataFiles
+from notebook_slurm.payload.data.reading import Damaged, Reader
 from notebook_slurm.payload.loading.other_python import Recompiler
 from notebook_slurm.payload.loading.unpickling import Unpickler
 from notebook_slurm.private import cloudpickle
 from notebook_slurm.private import torch as torch_private
-from notebook_slurm.store.folder import RunFolder, require_private
+from notebook_slurm.store.folder import RunFolder
 
 Definition = type | types.FunctionType
-_MAIN = "main"
+_MAIN = "main"  # how format 1 names the notebook's globals
+_OFFSET_BYTES = 8
 
 
 @dataclass
@@ -34,15 +34,34 @@ class Payload:
 
 
 def belongs_to_kernel(value: object) -> bool:
-    """A widget or an open file, which would pickle as a copy that nobody sees."""
+    """Return whether it is a widget or an open file, which would pickle as a copy that nobody sees."""
     if type(value) is io.TextIOWrapper:
         return value not in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     return issubclass(type(value), getattr(sys.modules.get("ipywidgets"), "Widget", ()))
 
 
 def main_globals() -> dict[str, Any]:
-    """A payload names this where the notebook's globals belong, and `load` puts its own in its place."""
+    """Return the notebook's globals. A payload names this function, and `load` puts its own in its place."""
     return vars(sys.modules["__main__"])
+
+
+def make_definition(index: int, make: Callable[..., Definition], arguments: tuple[object, ...]) -> Definition:
+    """Make an empty class or function. A payload names this, so that `load` can give the original in its place."""
+    return make(*arguments)
+
+
+def fill_definition(definition: Definition, state: tuple[Callable[[Definition, object], None], object]) -> None:
+    """Fill a new class or function. A payload names this, so that `load` can leave an original as it is."""
+    fill, contents = state
+    fill(definition, contents)
+
+
+def _numbered(reduction: tuple[Any, ...], index: int) -> tuple[Any, ...]:
+    """Return cloudpickle's way to pickle a definition, routed through `make_definition` and `fill_definition`."""
+    match reduction:
+        case (make, arguments, contents, None, None, fill):
+            return make_definition, (index, make, arguments), (fill, contents), None, None, fill_definition
+    return reduction  # a built-in type, which is looked up and not made
 
 
 class _MainGlobals(dict[str, Any]):
@@ -51,7 +70,9 @@ class _MainGlobals(dict[str, Any]):
 
 
 class Packer(cloudpickle.Pickler):
-    def __init__(self, file: IO[bytes], data: DataFiles) -> None:
+    """Pickles the work, and notes which definitions, modules and cells it needs."""
+
+    def __init__(self, file: IO[bytes], data: BufferStore) -> None:
         self._data = Buffers(data)
         super().__init__(file, protocol=5, buffer_callback=self._data.keep_in_band)
         self.stand_in_for_globals(vars(sys.modules["__main__"]), _MainGlobals())
@@ -60,18 +81,21 @@ class Packer(cloudpickle.Pickler):
         self.modules: dict[str, None] = {}
         self.cells = Cells()
 
+    def _reduce_definition(self, definition: Definition) -> Any:
+        reduction = super().reducer_override(definition)
+        if reduction is NotImplemented:
+            self.named.append(definition)
+            self.modules[str(definition.__module__)] = None
+            return NotImplemented
+        if (compiled := torch_private.reduce_compiled(definition)) is not NotImplemented:
+            return compiled
+        self.definitions.append(definition)
+        return _numbered(reduction, len(self.definitions) - 1)
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType or issubclass(kind, type):
-            reduction = super().reducer_override(value)
-            if reduction is NotImplemented:
-                self.named.append(value)
-                self.modules[str(value.__module__)] = None
-            elif (compiled := torch_private.reduce_compiled(value)) is not NotImplemented:
-                return compiled
-            else:
-                self.definitions.append(value)
-            return reduction
+            return self._reduce_definition(value)
         if issubclass(kind, types.ModuleType):
             self.modules[value.__name__] = None
         if kind is types.CodeType:
@@ -79,12 +103,9 @@ class Packer(cloudpickle.Pickler):
         if value is os.environ:  # the job has its own, and this one holds secrets
             return getattr, (os, "environ")
         if belongs_to_kernel(value):
-            what = (
-                f"the open file {value.name!r}"
-                if isinstance(value, io.TextIOWrapper)
-                else f"the widget {kind.__name__}"
-            )
-            raise pickle.PicklingError(f"cannot pickle {what}")
+            if isinstance(value, io.TextIOWrapper):
+                raise pickle.PicklingError(f"cannot pickle the open file {value.name!r}")
+            raise pickle.PicklingError(f"cannot pickle the widget {kind.__name__}")
         for reduce in (self._data.reduce, trainers.reduce, torch_private.reduce_compiled):
             if (reduction := reduce(value)) is not NotImplemented:
                 return reduction
@@ -92,14 +113,15 @@ class Packer(cloudpickle.Pickler):
 
 
 def dump(work: object, folder: RunFolder, data: DataFiles) -> Packer:
-    """Writes the work, its definitions, the names of its buffers, and where those names start."""
+    """Write the payload: the work, its definitions, the list of where its buffers lie, and that list's offset."""
     with folder.payload.open("wb") as file:
         packer = Packer(file, data)
         packer.dump(work)
         packer.dump(list(packer.definitions))
-        names_start = file.tell()
+        places_offset = file.tell()
         pickle.dump(data.places(), file)
-        file.write(names_start.to_bytes(8))
+        file.write(places_offset.to_bytes(_OFFSET_BYTES))
+    files.link_into(folder, data.paths)
     packer.cells.write(folder.cells)
     return packer
 
@@ -111,66 +133,71 @@ def recompiler_for(folder: RunFolder) -> Recompiler | None:
     return Recompiler(json.loads(folder.cells.read_bytes()) if folder.cells.exists() else {})
 
 
-def load(folder: RunFolder, main: dict[str, Any], placement: devices.Placement = devices.on_own_device) -> Payload:
-    """Unpickle, with `main` as the globals of the cells' functions."""
+def _read_places(folder: RunFolder) -> list[files.Place | str]:
+    try:
+        with folder.payload.open("rb") as file:
+            file.seek(-_OFFSET_BYTES, os.SEEK_END)
+            file.seek(int.from_bytes(file.read()))
+            return list(pickle.load(file))
+    except Exception as error:  # a damaged pickle can raise almost anything
+        raise Damaged(folder.payload, error) from None
+
+
+def load(
+    folder: RunFolder,
+    main: dict[str, Any],
+    placement: devices.Placement = devices.on_own_device,
+    originals: Sequence[Definition | None] = (),
+) -> Payload:
+    """Unpickle the payload, with `main` as the globals of the cells' functions.
+
+    The process that submitted it may give the `originals` of its definitions, with None for any that it no longer has.
+    The work is then made of those, and not of copies.
+    """
     folder.require_own()
+    places = _read_places(folder)
+    reader = Reader(folder, places)
+    original_ids = set(map(id, originals))
 
-    def damaged(path: object, error: Exception) -> UsageError:
-        return UsageError(f"{path} is missing or damaged ({error}), so the work has to be submitted again.")
+    def make_unless_original(index: int, make: Callable[..., Definition], arguments: tuple[object, ...]) -> Definition:
+        original = originals[index] if originals else None
+        return make(*arguments) if original is None else original
 
-    def buffer(place: str | files.Place) -> object:
-        if isinstance(place, str):  # in format 1
-            return mapped(place)
-        name, offset, size = place
-        file = mapped(name) if size >= files.LARGE else pack(name)
-        if len(file) < offset + size:
-            raise damaged(f"A data file of {folder.id}", EOFError(f"{name} is cut short"))
-        return file if size >= files.LARGE else memoryview(file)[offset : offset + size]
-
-    def mapped(name: str) -> mmap.mmap:
-        try:
-            require_private(folder.data)
-            return files.map_file(folder.data / name)
-        except (FileNotFoundError, ValueError) as error:
-            raise damaged(f"A data file of {folder.id}", error) from None
-
-    pack = functools.cache(mapped)  # a large buffer gets a map of its own, since an equal one shares its file
+    def fill_unless_original(definition: Definition, state: Any) -> None:
+        if id(definition) not in original_ids:
+            fill_definition(definition, state)
 
     class Unpacker(Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             found = super().find_class(module, name)
-            return (lambda: main) if found is main_globals else found
+            if found is main_globals:
+                return lambda: main
+            if found is make_definition:
+                return make_unless_original
+            return fill_unless_original if found is fill_definition else found
 
         def persistent_load(self, name: str) -> object:  # in format 1
-            return main if name == _MAIN else mapped(name)
+            return main if name == _MAIN else reader.buffer(name)
 
-    try:
-        with folder.payload.open("rb") as file:
-            file.seek(-8, os.SEEK_END)
-            file.seek(int.from_bytes(file.read()))
-            names = pickle.load(file)
-    except Exception as error:
-        raise damaged(folder.payload, error) from None
+    buffers = [reader.buffer(place) for place in places]
     with folder.payload.open("rb") as file:
-        unpacker = Unpacker(
-            file, placement=placement, recompiler=recompiler_for(folder), buffers=list(map(buffer, names))
-        )
-        return Payload(unpacker.load(), unpacker.load())
+        unpacker = Unpacker(file, placement=placement, recompiler=recompiler_for(folder), buffers=buffers)
+        return Payload(work=unpacker.load(), definitions=unpacker.load())
 
 
-def by_name(definitions: list[Definition]) -> dict[str, Definition]:
-    """The definitions that plain pickle, and so a checkpoint, knows as `__main__.NAME`."""
+def by_name(definitions: Sequence[Definition | None]) -> dict[str, Definition]:
+    """Return the definitions that plain pickle, and so a checkpoint, knows as `__main__.NAME`."""
     return {
         definition.__qualname__: definition
         for definition in reversed(definitions)
-        if definition.__module__ == "__main__" and definition.__qualname__.isidentifier()
+        if definition is not None and definition.__module__ == "__main__" and definition.__qualname__.isidentifier()
     }
 
 
-def aliases(definitions: list[Definition]) -> dict[str, type]:
-    """Names for cells' classes that have lost theirs to a later definition."""
+def aliases(definitions: Sequence[Definition | None]) -> dict[str, type]:
+    """Return a second name for each of the cells' classes, since a later definition may have taken its own."""
     return {
-        f"{definition.__name__}__{place}": definition
-        for place, definition in enumerate(definitions)
+        f"{definition.__name__}__{index}": definition
+        for index, definition in enumerate(definitions)
         if isinstance(definition, type) and definition.__module__ == "__main__"
     }

@@ -1,10 +1,10 @@
-"""Results and weights on their way back. They name the notebook's classes and never carry them."""
+"""Carries results and weights back from the job. They name the notebook's classes and never carry them."""
 
 import functools
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,15 @@ from notebook_slurm.payload.packing import Definition, aliases, by_name
 from notebook_slurm.private import cloudpickle
 from notebook_slurm.store.folder import whole_file
 
-# Called only if the file names one, since a new kernel has to load the payload for them.
-Definitions = Callable[[], list[Definition]]
-
 
 def dump(value: object, path: Path, definitions: list[Definition]) -> None:
-    places = {id(definition): place for place, definition in enumerate(definitions)}
+    """Write a result, in which each of the payload's definitions stands as its index."""
+    indexes = {id(definition): index for index, definition in enumerate(definitions)}
     storages = Storages(remembers_devices=False)  # the login node may have no GPU
 
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, value: object) -> int | None:
-            return places.get(id(value))
+            return indexes.get(id(value))
 
         def reducer_override(self, value: Any) -> Any:
             if type(value) is types.CodeType:  # with its cell's name, by which another Python finds its source
@@ -37,22 +35,27 @@ def dump(value: object, path: Path, definitions: list[Definition]) -> None:
         Pickler(file, protocol=5).dump(value)
 
 
-def load(path: Path, definitions: Definitions, recompiler: Recompiler | None) -> Any:
+def load(path: Path, definition_at: Callable[[int], Definition], recompiler: Recompiler | None) -> Any:
+    """Read a result. A definition is asked for only if the file names it, since that may load the payload."""
+
     class Unpickler(unpickling.Unpickler):
-        def persistent_load(self, place: int) -> Definition:
-            return definitions()[place]
+        def persistent_load(self, index: int) -> Definition:
+            return definition_at(index)
 
     with path.open("rb") as file:
         return Unpickler(file, recompiler=recompiler).load()
 
 
-def load_checkpoint(path: Path, definitions: Definitions, is_trusted: bool) -> dict[str, Any]:
+def load_checkpoint(
+    path: Path, definitions: Callable[[], Sequence[Definition | None]], is_trusted: bool
+) -> dict[str, Any]:
     """Load a checkpoint onto the CPU. One that is not trusted may hold only objects that run no code."""
     import torch
 
     @functools.cache
     def from_cells() -> dict[str, Definition]:
-        return {**aliases(definitions()), **by_name(definitions())}
+        known = definitions()
+        return {**aliases(known), **by_name(known)}
 
     if not is_trusted:
         return untrusted.load(path, from_cells)

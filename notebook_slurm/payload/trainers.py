@@ -6,7 +6,6 @@ import functools
 import inspect
 import sys
 import types
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,18 +16,25 @@ FAMILIES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINER_MODULES = tuple(f"{family}.trainer.trainer" for family in FAMILIES)
 
 
+# The record lies in the Trainer itself. Its arguments lead back to the Trainer, so a table of them would keep it alive.
+_RECORD = "_notebook_slurm_built"
+
+
 @dataclass
 class _Built:
+    """How a Trainer was built."""
+
     arguments: dict[str, Any]
     callback_ids: set[int]
-    limits: dict[str, Any]
+    limits: dict[str, int | None]
 
-
-_built: "weakref.WeakKeyDictionary[Any, _Built]" = weakref.WeakKeyDictionary()
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """Become None in a pickled or deep-copied Trainer, whose callbacks are other objects."""
+        return type(None), ()
 
 
 def family_of(value: object, class_name: str) -> types.ModuleType | None:
-    """The Lightning package whose class of that name `value` is an instance of. Imports neither."""
+    """Return the Lightning package in which `value` is an instance of the named class. This imports nothing."""
     for name in FAMILIES:
         kind = getattr(sys.modules.get(name), class_name, None)
         if kind is not None and isinstance(value, kind):
@@ -37,26 +43,29 @@ def family_of(value: object, class_name: str) -> types.ModuleType | None:
 
 
 def family_of_class(kind: type) -> types.ModuleType | None:
-    """The Lightning package whose LightningModule `kind` derives from."""
+    """Return the Lightning package whose LightningModule `kind` derives from."""
     found = (sys.modules.get(name) for name in FAMILIES)
     return next((family for family in found if family and issubclass(kind, family.LightningModule)), None)
 
 
 def as_list(value: Any) -> list[Any]:
-    """A Trainer takes one callback or plugin, or a list."""
-    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+    """Return a Trainer's callbacks or plugins as a list. It also takes a single one, or None."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value] if value else []
 
 
 def takes_config(kind: type) -> bool:
-    """As in Ray's tutorials, where the constructor's one argument is the whole config."""
+    """Return whether the constructor's first argument is the whole config, as in Ray's tutorials."""
     return next(iter(inspect.signature(kind).parameters), None) == "config"
 
 
 def build_model(kind: type, config: dict[str, Any]) -> Any:
+    """Return a model of this class for a trial's config."""
     return kind(config) if takes_config(kind) and "config" not in config else kind(**config)
 
 
-def _limits(trainer: Any) -> dict[str, Any]:
+def _limits(trainer: Any) -> dict[str, int | None]:
     return {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
 
 
@@ -71,12 +80,13 @@ def _record_arguments(module: types.ModuleType) -> None:
             for name, value in kwargs.items()
         }
         build(self, *args, **kwargs)
-        _built[self] = _Built(arguments, set(map(id, self.callbacks)), _limits(self))
+        setattr(self, _RECORD, _Built(arguments, set(map(id, self.callbacks)), _limits(self)))
 
     module.Trainer.__init__ = build_and_record
 
 
 def with_each_trainer_module(listener: import_hooks.Listener) -> None:
+    """Call the listener with the module that defines each Lightning package's Trainer, once that is imported."""
     for name in _TRAINER_MODULES:
         import_hooks.after_import(name, listener)
 
@@ -87,8 +97,10 @@ def watch_trainers() -> None:
 
 
 def arguments_of(trainer: Any) -> dict[str, Any]:
+    """Return the arguments that build this Trainer again, with the callbacks and limits that it was given since."""
     as_dict = "pass its arguments as a dict, such as dict(max_epochs=10)"
-    if (built := _built.get(trainer)) is None:
+    built: _Built | None = getattr(trainer, _RECORD, None)
+    if built is None:
         raise UsageError(
             f"This Trainer was built before notebook_slurm was loaded, or in a job. Run its cell again, or {as_dict}."
         )
@@ -100,20 +112,27 @@ def arguments_of(trainer: Any) -> dict[str, Any]:
     return arguments | {name: value for name, value in _limits(trainer).items() if value != built.limits[name]}
 
 
+def _is_lightning_logger(kind: type) -> bool:
+    packages = tuple(f"{family}.loggers" for family in FAMILIES)
+    return kind.__name__.endswith("Logger") and any(base.__module__.startswith(packages) for base in kind.__mro__)
+
+
+def _reduce_without(value: object, attribute: str) -> Any:
+    if attribute not in vars(value):
+        return NotImplemented
+    return copyreg.__newobj__, (type(value),), vars(value) | {attribute: None}  # type: ignore[attr-defined]
+
+
 def reduce(value: Any) -> Any:
-    """How to pickle what holds a connection, workers or a Trainer; NotImplemented for anything else."""
+    """Return how to pickle an object without its workers, Trainer or connection, or NotImplemented if it has none."""
     data = sys.modules.get("torch.utils.data")
     if data and isinstance(value, data.DataLoader):
-        live = "_iterator"
-    elif family_of(value, "LightningDataModule") and vars(value).get("trainer") is not None:
-        make, arguments, state, *rest = value.__reduce_ex__(5)  # it has been fitted here
-        return make, arguments, state | {"trainer": None} if isinstance(state, dict) else state, *rest
-    elif type(value).__name__.endswith("Logger") and any(
-        kind.__module__.startswith(tuple(f"{family}.loggers" for family in FAMILIES)) for kind in type(value).__mro__
-    ):
-        live = "_experiment"  # WandbLogger's own way would start a run in the kernel
-    else:
-        return NotImplemented
-    if live not in vars(value):
-        return NotImplemented
-    return copyreg.__newobj__, (type(value),), vars(value) | {live: None}  # type: ignore[attr-defined]
+        return _reduce_without(value, "_iterator")
+    if family_of(value, "LightningDataModule") and vars(value).get("trainer") is not None:  # it has been fitted here
+        make, arguments, state, *rest = value.__reduce_ex__(5)
+        if isinstance(state, dict):
+            state = state | {"trainer": None}
+        return make, arguments, state, *rest
+    if _is_lightning_logger(type(value)):
+        return _reduce_without(value, "_experiment")  # WandbLogger's own way would start a run in the kernel
+    return NotImplemented

@@ -17,7 +17,7 @@ def _version(module: object) -> str:
 
 
 def of(modules: Iterable[str]) -> dict[str, str]:
-    """Python's version, and those of the installed libraries that these modules belong to."""
+    """Return Python's version, and those of the installed libraries that these modules belong to."""
     libraries = dict.fromkeys(name.partition(".")[0] for name in modules)
     return {PYTHON: platform.python_version()} | {
         name: _version(sys.modules[name])
@@ -29,12 +29,13 @@ def of(modules: Iterable[str]) -> dict[str, str]:
 
 
 def is_this_python(recorded: Mapping[str, str]) -> bool:
-    """Cells travel as bytecode, which crashes another minor version. Format 1 recorded none, and ran on 3.11."""
+    """Return whether this Python can run the cells' bytecode, which crashes another minor version."""
+    # Format 1 recorded no version, and ran on 3.11.
     return recorded.get(PYTHON, "3.11").split(".")[:2] == platform.python_version().split(".")[:2]
 
 
 def differences(recorded: Mapping[str, str]) -> str:
-    """In a job: a sentence on what is not as in the kernel, or nothing. Raises if the payload cannot be loaded."""
+    """Return a phrase on how this job's versions differ from the kernel's, or "". Raise if the work cannot load."""
     if recorded and not is_this_python(recorded):
         raise UsageError(
             f"The work was submitted from Python {recorded[PYTHON]}, and {sys.executable} is"

@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 from notebook_slurm.frameworks.lightning.loggers import Loggers
@@ -18,11 +19,11 @@ from notebook_slurm.payload.loading import untrusted
 from notebook_slurm.resume import verify
 
 
-def prepare_to_load(internals: Internals, path: Any) -> dict[str, bool]:
+def prepare_to_load(internals: Internals, path: str | Path | None) -> dict[str, bool]:
     """Return `Trainer.fit`'s arguments for loading this checkpoint: in full only if one of the user's runs wrote it."""
     if not path:
         return {}
-    if untrusted.is_from_own_run(path) or untrusted.trusts_every_file():
+    if untrusted.is_trusted(path):
         return {"weights_only": False} if "weights_only" in inspect.signature(internals.trainer.fit).parameters else {}
     # A plugin that reads a format of its own is left to do so.
     if os.path.isdir(path) or (internals.saves_one_plain_file() and (os.path.isfile(path) or "://" in str(path))):
@@ -30,8 +31,28 @@ def prepare_to_load(internals: Internals, path: Any) -> dict[str, bool]:
     return {}
 
 
+def _follow_moved_folder(callback: Any, state: dict[str, Any]) -> None:
+    """Point a ModelCheckpoint's saved state to where its files are now. It forgets its best if its folder differs."""
+    old, new = state.get("dirpath"), getattr(callback, "dirpath", None)
+    if not old or not new or old == new:
+        return
+
+    def moved(path: str) -> str:
+        return os.path.join(new, os.path.relpath(path, old)) if path else path
+
+    best_models = {moved(path): score for path, score in state.get("best_k_models", {}).items()}
+    if all(map(os.path.exists, best_models)):
+        paths = state.keys() & {"best_model_path", "kth_best_model_path", "last_model_path"}
+        state.update({key: moved(state[key]) for key in paths}, dirpath=new, best_k_models=best_models)
+
+
+def _follow_moved_folders(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    for callback in trainer.checkpoint_callbacks:
+        _follow_moved_folder(callback, checkpoint.get("callbacks", {}).get(callback.state_key, {}))
+
+
 def _fit(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
-    """The arguments are `Trainer.fit`'s. The line's own checkpoint, if it has one, wins over `ckpt_path`."""
+    """Call `Trainer.fit` with these arguments. The fit's own checkpoint, if it has one, wins over `ckpt_path`."""
     trainer = internals.trainer
     arguments = inspect.signature(trainer.fit).bind(*args, **kwargs).arguments
     path = arguments["ckpt_path"] = line.resumes_from or arguments.get("ckpt_path")
@@ -41,6 +62,8 @@ def _fit(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
     if line.resumes_from:
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
         warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+    if line.is_resumed:
+        internals.on_checkpoint_read(lambda checkpoint: _follow_moved_folders(trainer, checkpoint))
     try:
         trainer.fit(**arguments)
     finally:
@@ -48,6 +71,7 @@ def _fit(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
 
 
 def fit(line: Line, internals: Internals, reporter: Reporter | None, *args: Any, **kwargs: Any) -> Conductor:
+    """Train until the fit ends or is interrupted, and return the object that saves it."""
     conductor = Conductor(line, internals, Loggers(line, internals), reporter)
     _fit(line, internals, *args, **kwargs)
     return conductor

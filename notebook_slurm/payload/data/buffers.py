@@ -9,25 +9,30 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from notebook_slurm.payload.data import devices
-from notebook_slurm.payload.data.files import LARGE, DataFiles
+from notebook_slurm.payload.data.files import LARGE, BufferStore
 from notebook_slurm.payload.import_hooks import if_imported
 from notebook_slurm.private import torch as torch_private
 
 if TYPE_CHECKING:
     import torch
 
+# NumPy's letters for kinds of dtype.
+_TIME_KINDS = "mM"
+_NUMBER_AND_TEXT_KINDS = "biufcSU"
+
 
 def storage_bytes(storage: torch.UntypedStorage) -> memoryview:
-    """A CPU storage's memory, valid while the storage lives. `Tensor.numpy()` would freeze its size."""
+    """Return a CPU storage's memory, valid while the storage lives. `Tensor.numpy()` would freeze its size."""
     return memoryview((ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
 
 
 def restore_storage(memory: mmap.mmap | memoryview | bytes) -> torch.UntypedStorage:
+    """Return a storage with these bytes. A payload names this function."""
     import torch
 
     if isinstance(memory, mmap.mmap):
         return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-    # torch's own allocation: its alignment decides which kernels run, and so the last bits.
+    # torch allocates it, because alignment decides which kernels run, and so the last bits of results.
     storage = torch.UntypedStorage(len(memory))
     if memory:
         storage_bytes(storage)[:] = memory
@@ -35,7 +40,7 @@ def restore_storage(memory: mmap.mmap | memoryview | bytes) -> torch.UntypedStor
 
 
 class _Storage:
-    """Pickled once per storage, so that views of one tensor still share memory in the job."""
+    """Stands for a storage. It is pickled once, so that views of one tensor still share memory in the job."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._storage = storage
@@ -45,6 +50,8 @@ class _Storage:
 
 
 class _OnDevice:
+    """Stands for a storage that was on a GPU."""
+
     def __init__(self, storage: _Storage, location: str) -> None:
         self._arguments = (storage, location)
 
@@ -71,7 +78,8 @@ class Storages:
         location = torch.serialization.location_tag(storage)
         if location == "meta":
             return NotImplemented
-        if (key := (location, storage.data_ptr() or id(storage), storage.nbytes())) not in self._known:
+        key = (location, storage.data_ptr() or id(storage), storage.nbytes())
+        if key not in self._known:
             on_cpu = _Storage(storage.cpu())
             is_placed = self._remembers_devices and location != "cpu"
             self._known[key] = (storage, _OnDevice(on_cpu, location) if is_placed else on_cpu)
@@ -88,13 +96,23 @@ class _Strided(bytearray):
         return (self.array[start : start + rows].tobytes() for start in range(0, len(self.array), rows))
 
 
+def _would_be_copied(array: Any) -> bool:
+    """Return whether it holds plain values that NumPy does not pickle as a buffer: times, or any with gaps."""
+    if array.dtype.kind in _TIME_KINDS:
+        return True
+    return array.dtype.kind in _NUMBER_AND_TEXT_KINDS and not array.flags.forc
+
+
 class Buffers:
-    def __init__(self, files: DataFiles) -> None:
+    """Sends the bytes of a payload's tensors and arrays to its data files."""
+
+    def __init__(self, files: BufferStore) -> None:
         self._files = files
         self._numpy = if_imported("numpy")
         self._storages = Storages(remembers_devices=True)
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        """Return whether the buffer stays in the pickle. This is pickle's `buffer_callback`."""
         memory = buffer.raw()
         if isinstance(strided := memory.obj, _Strided):
             self._files.add_large(strided.chunks, strided.array.nbytes)
@@ -102,17 +120,17 @@ class Buffers:
         return not self._files.add(memory)
 
     def reduce(self, value: Any) -> Any:
-        """How to pickle a storage, a file-backed array or one with gaps; NotImplemented for anything else."""
+        """Return how to pickle a storage, a file-backed array or one with gaps, or NotImplemented for the rest."""
         if (reduction := self._storages.reduce(value)) is not NotImplemented:
             return reduction
         numpy = self._numpy
         if numpy and type(value) is numpy.memmap and value.mode == "r" and isinstance(value.base, mmap.mmap):
             order = "C" if value.flags.c_contiguous else "F"
             return numpy.memmap, (value.filename, value.dtype, "r", value.offset, value.shape, order)
-        is_large = numpy and type(value) is numpy.ndarray and value.nbytes >= LARGE
-        # NumPy has no buffers of times either.
-        if numpy and is_large and value.dtype.kind in ("mM" if value.flags.forc else "biufcmMSU"):
+        if numpy and type(value) is numpy.ndarray and value.nbytes >= LARGE and _would_be_copied(value):
             is_by_columns = value.ndim > 1 and abs(value.strides[0]) < abs(value.strides[-1])
-            (strided := _Strided()).array = value.T if is_by_columns else value
-            return numpy.ndarray, (value.shape, value.dtype, pickle.PickleBuffer(strided), 0, None, "CF"[is_by_columns])
+            strided = _Strided()
+            strided.array = value.T if is_by_columns else value
+            order = "F" if is_by_columns else "C"
+            return numpy.ndarray, (value.shape, value.dtype, pickle.PickleBuffer(strided), 0, None, order)
         return NotImplemented

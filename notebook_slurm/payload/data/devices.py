@@ -37,10 +37,11 @@ def own_device(location: str) -> torch.device:
         return torch.device("cpu")
     count = getattr(torch, kind).device_count()
     per_task = max(count // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-    return torch.device(kind, (int(os.environ.get("LOCAL_RANK", 0)) * per_task + int(index or 0) % per_task) % count)
+    first_of_task = int(os.environ.get("LOCAL_RANK", 0)) * per_task
+    return torch.device(kind, (first_of_task + int(index or 0) % per_task) % count)
 
 
 def on_own_device(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-    """A payload names this function for each storage that was on a GPU."""
+    """Return the storage on this task's device. A payload names this function for each that was on a GPU."""
     device = own_device(location)
     return storage if device.type == "cpu" else copy_to(storage, device)

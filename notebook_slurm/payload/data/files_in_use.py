@@ -15,12 +15,12 @@ _PICKLED_NAME = re.compile(rb"\x8c\x20([0-9a-f]{32})")
 
 
 def is_data_file(path: Path) -> bool:
-    """Whole, or left half written by a submission that was killed."""
+    """Return whether it is a data file, whole or left half written by a submission that was killed."""
     return bool(re.fullmatch(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.\w+\.part", path.name))
 
 
 def names_in(folders: Iterable[RunFolder]) -> set[str]:
-    """Found without unpickling, so that a damaged payload or another Python's also keeps its files."""
+    """Return the names of the runs' data files. Nothing is unpickled, so a damaged payload keeps its files too."""
     names: set[str] = set()
     for folder in folders:
         if folder.payload.exists() and folder.payload.stat().st_size:
@@ -30,7 +30,7 @@ def names_in(folders: Iterable[RunFolder]) -> set[str]:
 
 
 def folders_in(root: Path) -> list[RunFolder]:
-    """The user's own, whole or not."""
+    """Return the user's own run folders in the root, whole or not."""
     own = (path for path in root.glob("*") if path.is_dir() and path.stat().st_uid == os.getuid())
     # A root may also hold the user's other folders, where one of these names proves nothing.
     marks = ("run.json", "payload.pkl", "cells.json", "requests.jsonl", "events.jsonl", "trials.jsonl")

@@ -4,25 +4,27 @@ import functools
 import types
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from notebook_slurm.payload import packing
-from notebook_slurm.payload.data.files import LARGE, Chunks, DataFiles
+from notebook_slurm.payload.data.files import LARGE, Chunks
 
-_WIDEST = 200
+_MOST_ITEMS = 200  # of one dict or list
 
 
-class _Counter:
+class _ByteCounter:
+    """A file that only counts what is written to it."""
+
     size = 0
 
     def write(self, data: bytes) -> None:
         self.size += memoryview(data).nbytes
 
 
-class _NoFiles(DataFiles):
+class _BufferSizes:
+    """Measures the large buffers, and stores none."""
+
     def __init__(self) -> None:
-        super().__init__(Path())
         self.sizes_by_address: dict[int, int] = {}
 
     def add_large(self, chunks: Chunks, size: int) -> None:
@@ -39,15 +41,16 @@ class _NoFiles(DataFiles):
 def probe(value: object, passed: frozenset[int]) -> tuple[int, dict[int, int]]:
     """Pickle to nowhere, stopping at the objects `passed` on the way here, so that a cycle is not counted.
 
-    Returns the pickle's size, and the sizes of its large buffers by address.
+    Return the pickle's size, and the sizes of its large buffers by address.
     """
 
     class Probe(packing.Packer):
         def persistent_id(self, value: object) -> str | None:
             return "passed" if id(value) in passed else None
 
-    counter: Any = _Counter()
-    Probe(counter, buffers := _NoFiles()).dump(value)
+    counter: Any = _ByteCounter()
+    buffers = _BufferSizes()
+    Probe(counter, buffers).dump(value)
     return counter.size, buffers.sizes_by_address
 
 
@@ -59,6 +62,7 @@ def _names_used(code: types.CodeType) -> Iterator[str]:
 
 
 def of(value: Any, path: str) -> Iterator[tuple[str, object]]:
+    """Yield what the value directly holds or uses, each with its path. `path` is the value's own."""
     if isinstance(value, types.FunctionType):
         for name in dict.fromkeys(_names_used(value.__code__)):
             if name in value.__globals__:
@@ -74,10 +78,10 @@ def of(value: Any, path: str) -> Iterator[tuple[str, object]]:
     elif isinstance(value, functools.partial):
         yield from ((path, value.func), (f"{path}.args", value.args), (path, value.keywords))
     elif isinstance(value, Mapping):
-        for key, item in islice(value.items(), _WIDEST):
+        for key, item in islice(value.items(), _MOST_ITEMS):
             yield f"{path}.{key}" if str(key).isidentifier() else f"{path}[{key!r}]", item
     elif isinstance(value, list | tuple):
-        for index, item in enumerate(value[:_WIDEST]):
+        for index, item in enumerate(value[:_MOST_ITEMS]):
             yield f"{path}[{index}]", item
     elif not packing.belongs_to_kernel(value):
         for name, item in getattr(value, "__dict__", {}).items():

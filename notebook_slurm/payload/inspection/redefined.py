@@ -13,7 +13,7 @@ from notebook_slurm.payload.packing import Definition
 
 
 def _codes(definition: Definition) -> list[types.CodeType]:
-    """Those that were written with it, unlike a dataclass's generated methods."""
+    """Return the code that was written in the definition, which leaves out a dataclass's generated methods."""
     members = vars(definition).values() if isinstance(definition, type) else [definition]
     codes = (member.__code__ for member in members if isinstance(member, types.FunctionType))
     return [code for code in codes if code.co_qualname.startswith(definition.__qualname__)]
@@ -24,9 +24,11 @@ def _is_superseded(definition: Definition) -> bool:
     return isinstance(definition, type) and isinstance(current, type) and current is not definition
 
 
-def _with_its_place(definition: Definition) -> str:
+def _name_and_cell(definition: Definition) -> str:
     codes = _codes(definition)
-    return definition.__name__ + (f" ({cell_sources.label(codes[0].co_filename).strip('<>')})" if codes else "")
+    if not codes:
+        return definition.__name__
+    return f"{definition.__name__} ({cell_sources.label(codes[0].co_filename).strip('<>')})"
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -37,7 +39,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _edited_file(definition: Definition) -> str | None:
-    """Its file, if that was edited while this process ran and may no longer say what it did."""
+    """Return its file, if that was edited while this process ran and may no longer say what it did."""
     if definition.__module__ == "__main__" or not code_copy.is_users_module(definition.__module__):
         return None
     file = Path(sys.modules[definition.__module__].__file__ or "")
@@ -53,7 +55,8 @@ def _edited_file(definition: Definition) -> str | None:
 
 
 def notices(by_value: Iterable[Definition], by_name: Iterable[Definition]) -> Iterator[str]:
-    if earlier := dict.fromkeys(map(_with_its_place, filter(_is_superseded, by_value))):
+    """Yield a sentence for each way in which the job's code may not be what the user expects."""
+    if earlier := dict.fromkeys(map(_name_and_cell, filter(_is_superseded, by_value))):
         yield (
             f"The job runs the earlier definition of {', '.join(earlier)}, which your objects were made from."
             " Make them again to use the new one."

@@ -8,13 +8,13 @@ from notebook_slurm.payload.inspection import parts
 def _pickles(value: object, passed: frozenset[int]) -> bool:
     try:
         parts.probe(value, passed)
-    except Exception:
+    except Exception:  # pickling runs the user's code, which may raise anything
         return False
     return True
 
 
 def culprit(roots: Mapping[str, object]) -> str | None:
-    """A path such as `Net.training_step -> lookup -> DB`."""
+    """Return the path to the innermost part that cannot be pickled, such as `Net.training_step -> lookup -> DB`."""
     found, passed = None, frozenset[int]()
     inside = iter(roots.items())
     while True:

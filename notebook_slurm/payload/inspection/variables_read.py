@@ -19,7 +19,7 @@ def _compiled(node: ast.stmt | ast.expr) -> types.CodeType:
 
 
 def _loads(code: types.CodeType, into_functions: bool = True) -> Iterator[str]:
-    """From the bytecode, since the compiler has settled which names are local."""
+    """Yield the global names that the code reads. Its bytecode tells, as the compiler has settled which are local."""
     stored: set[str] = set()
     for each in dis.get_instructions(code):
         if each.opname in ("LOAD_NAME", "LOAD_GLOBAL", "DELETE_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
@@ -33,7 +33,7 @@ def _loads(code: types.CodeType, into_functions: bool = True) -> Iterator[str]:
 
 
 def _in_strings(node: ast.AST) -> Iterator[str]:
-    """`%time f(x)`, `!ls $folder`, `eval("x")` and `table.query("a > @limit")` hold their names in strings."""
+    """Yield the names within strings, as in `%time f(x)`, `!ls $folder`, `eval("x")` and `table.query("@limit")`."""
     for call in ast.walk(node):
         if isinstance(call, ast.Call) and _TAKES_NAMES.fullmatch(callee := ast.unparse(call.func)):
             text = " ".join(str(each.value) for each in call.args if isinstance(each, ast.Constant))
@@ -42,6 +42,8 @@ def _in_strings(node: ast.AST) -> Iterator[str]:
 
 
 class _Reader:
+    """Follows a cell's statements in order, and collects the names that are read before they are assigned."""
+
     def __init__(self) -> None:
         self.found: dict[str, None] = {}
         self._later: dict[str, set[str]] = {}  # what a function or class reads once it is used
@@ -76,7 +78,7 @@ class _Reader:
         return self._simple(ast.fix_missing_locations(ast.Assign([target], ast.Constant(None), lineno=1)), assigned)
 
     def block(self, statements: list[ast.stmt], assigned: set[str]) -> set[str]:
-        """Returns what is certain to be assigned after it."""
+        """Follow the statements, and return the names that are certain to be assigned after them."""
         for node in statements:
             if isinstance(node, ast.If):
                 assigned = self._simple(node.test, assigned)
@@ -105,7 +107,7 @@ class _Reader:
 
 
 def before_assigning(tree: ast.Module, then: Iterable[str] = ()) -> list[str]:
-    """`then` are read when the cell has ended."""
+    """Return the names that the cell reads before it assigns them. The names in `then` are read at its end."""
     reader = _Reader()
     assigned = reader.block(tree.body, set())
     reader.read(then, assigned)

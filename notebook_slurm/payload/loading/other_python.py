@@ -77,7 +77,7 @@ def _spans(old: _Code) -> list[tuple[int, int, int, int]]:
 
 
 def _lambda_in(block: bytes, old: _Code) -> ast.stmt | None:
-    """A lambda may stand in the middle of a statement, or beside another. It is cut out by where its body lies."""
+    """Return the lambda, cut out by where its body lies. It may stand within a statement, or beside another."""
     body = [span for span in _spans(old) if span[3]]
     if not body:
         return None
@@ -93,6 +93,7 @@ def _lambda_in(block: bytes, old: _Code) -> ast.stmt | None:
 
 
 def _source_of(old: _Code, lines: list[str]) -> ast.stmt | None:
+    """Return the function's definition, parsed from its cell's lines, or None if it is not there."""
     if "_tuple_new" in old.names:  # a named tuple's constructor, which Python writes itself
         fields = "".join(f"{name}, " for name in old.varnames[1:])
         return ast.parse(f"def __new__(_cls, {fields}): return _tuple_new(_cls, ({fields}))").body[0]
@@ -109,6 +110,7 @@ def _source_of(old: _Code, lines: list[str]) -> ast.stmt | None:
 
 
 def _raising(old: _Code) -> types.CodeType:
+    """Return code that takes the place of a function without source, and says so when it is called."""
     message = (
         f"{old.qualname} was compiled by another version of Python, and the run does not hold its source."
         " Define the model again and pass it to run.load, or use a kernel of the version that submitted the run."
@@ -182,13 +184,13 @@ def is_standard(module: str) -> bool:
 
 
 def import_module(name: str) -> types.ModuleType:
-    """Code may name a module that only the other Python has. It gets an empty one, and fails only if it uses that."""
+    """Import a module. One that only the other Python has is empty here, so code fails only if it uses that."""
     is_missing = is_standard(name) and importlib.util.find_spec(name.partition(".")[0]) is None
     return types.ModuleType(name) if is_missing else importlib.import_module(name)
 
 
 def subscript(owner: Any, item: object) -> object:
-    """A pickle makes `Optional[int]` and the like in this way. What `typing` accepts differs between versions."""
+    """Return `owner[item]`, as in `Optional[int]`, or Any if this version of `typing` does not accept it."""
     try:
         return owner[item]
     except TypeError:

@@ -12,7 +12,7 @@ from notebook_slurm.errors import UsageError
 
 @contextmanager
 def _named_in_main(from_cells: Mapping[str, object]) -> Iterator[None]:
-    """These libraries use plain pickle, which looks for a cell's class in `__main__`. A new kernel lacks it."""
+    """Put the cells' classes into `__main__` for a moment, which is where these libraries' plain pickle looks."""
     main = vars(sys.modules["__main__"])
     missing = {name: definition for name, definition in from_cells.items() if name not in main}
     main.update(missing)
@@ -38,6 +38,7 @@ def _load_deepspeed(path: Path, first_ranks_file: Path) -> dict[str, Any]:
 
 
 def load(path: Path, from_cells: Mapping[str, object]) -> dict[str, Any]:
+    """Return the checkpoint in this folder, whether DeepSpeed or torch wrote it."""
     from notebook_slurm.frameworks.lightning import private
 
     with _named_in_main(from_cells):

@@ -18,7 +18,10 @@ from notebook_slurm.store import pickled_names
 
 
 class Unpickler(pickle.Unpickler):
-    """`placement` says where tensors go that were on a GPU. A `recompiler` is for what another Python wrote."""
+    """Unpickles a file of any released format.
+
+    `placement` says where tensors go that were on a GPU. A `recompiler` is needed for what another Python wrote.
+    """
 
     def __init__(
         self,

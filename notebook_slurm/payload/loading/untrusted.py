@@ -75,7 +75,8 @@ def _with_harmless_objects(file: IO[bytes], path: str | Path, cell_classes: Cell
             if code_copy.is_users_package(module):
                 importlib.import_module(module)
             found = cell_classes().get(name) if module == "__main__" else None
-            if _is_harmless_class(found := found or getattr(sys.modules.get(module), name, None)):
+            found = found or getattr(sys.modules.get(module), name, None)
+            if _is_harmless_class(found):
                 return found
             raise _refusal(path, f"holds {module}.{name}")
 
@@ -85,13 +86,14 @@ def _with_harmless_objects(file: IO[bytes], path: str | Path, cell_classes: Cell
     return torch.load(file, device, pickle_module=module, weights_only=False)
 
 
-def trusts_every_file() -> bool:
-    return os.environ.get(TRUST_EVERY_FILE, "").lower() in ("1", "y", "yes", "true")
+def is_trusted(path: str | Path) -> bool:
+    """Return whether the file may be unpickled in full: one of the user's runs wrote it, or they trust every file."""
+    return is_from_own_run(path) or os.environ.get(TRUST_EVERY_FILE, "").lower() in ("1", "y", "yes", "true")
 
 
 def require_loadable(path: str) -> None:
     """Refuse in the kernel what the job would refuse after its wait in the queue."""
-    if not is_from_own_run(path) and not trusts_every_file() and (os.path.isdir(path) or zipfile.is_zipfile(path)):
+    if not is_trusted(path) and (os.path.isdir(path) or zipfile.is_zipfile(path)):
         with suppress(RuntimeError):  # it is not in torch's format, and a plugin of the Trainer's may read it
             load(path, lambda: vars(sys.modules["__main__"]), device="meta")  # which reads no tensor
 
