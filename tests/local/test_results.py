@@ -149,3 +149,16 @@ def test_a_function_that_completed_with_no_result_on_record_says_so():
     del run.tracker.history.memos["result"]
     with pytest.raises(ns.RunFailed, match="ended without recording a result"):
         run.result()
+
+
+def test_a_kernel_frees_the_model_and_the_trainer_of_a_magic(kernel):
+    kernel.run("""
+%load_ext notebook_slurm
+import gc, weakref, lightning as L
+from tests.training import QUIET, Net, loaders
+model, trainer, train = Net(), L.Trainer(max_epochs=1, **QUIET), loaders()[0]
+references = weakref.ref(model), weakref.ref(trainer)
+""")
+    kernel.run("run = %slurm_fit model train trainer --wait")
+    kernel.run("del model, trainer\ngc.collect()")
+    assert kernel.value("[reference() for reference in references], type(run.result()) is Net") == ([None, None], True)
