@@ -1,9 +1,8 @@
-"""The handle on a sweep."""
+"""`Sweep`, through which the user follows and controls a run of Ray Tune."""
 
 from __future__ import annotations
 
 import importlib
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from notebook_slurm.client.run import Run
 from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.payload import code_copy, trainers
-from notebook_slurm.store.trials import Trial, Trials
+from notebook_slurm.store.trials import Trial, Trials, locate
 from notebook_slurm.ui.views import curves
 
 if TYPE_CHECKING:
@@ -21,27 +20,37 @@ if TYPE_CHECKING:
 
 
 class Sweep(Run):
-    """A run of Ray Tune. Its `step` counts the trials that have ended."""
+    """A run of Ray Tune, as `ns.tune` and `%slurm_tune` return it.
+
+    A sweep is a `Run`, so it can be paused, resumed and cancelled as a whole. Its `step` counts the trials that have
+    ended. Look at `trials` and `metrics` at any time, take `best_config` and `load()` for the best trial so far, and
+    call `result()` to wait for Ray's `ResultGrid`. None of these starts Ray in the kernel.
+    """
 
     def __init__(self, tracker: Tracker) -> None:
         super().__init__(tracker)
         self._trials = Trials(tracker.folder.trials)
 
     def read_trials(self) -> Trials:
-        """Hold `tracker.lock` while reading them."""
+        """Return the records that `trials` and the panel are made from. Hold `tracker.lock` while you read them."""
         with self.tracker.lock:
             self._trials.refresh()
             return self._trials
 
     @property
     def trials(self) -> pd.DataFrame:
-        """A row per trial: its state, its latest metrics, and its config under `config/`."""
+        """A DataFrame with a row for each trial.
+
+        The columns are `trial_id`, `state`, `iteration` (how many results it has reported), the last value of each
+        metric, `host`, `error`, and its config under `config/`. The state is pending, running, paused, completed,
+        stopped, failed or, while the sweep itself is not running, interrupted.
+        """
         import pandas as pd
 
         with self.tracker.lock:
             is_running = self.state == "running"
             rows = [
-                {"trial_id": trial.id, "state": trial.shown_state(is_running), "iteration": trial.iteration}
+                {"trial_id": trial.id, "state": trial.shown_state(is_running).value, "iteration": trial.iteration}
                 | {name: trial.latest(name) for name in trial.series}
                 | {"config": trial.config, "host": trial.host, "error": trial.cause or None}
                 for trial in self.read_trials().each.values()
@@ -50,7 +59,10 @@ class Sweep(Run):
 
     @property
     def metrics(self) -> pd.DataFrame:
-        """A row per result that a trial has reported, with `trial_id`, `step` and a column per metric."""
+        """A DataFrame with a row for each result that a trial has reported.
+
+        The columns are `trial_id`, `step` (which counts that trial's results from 1), and one for each metric.
+        """
         import pandas as pd
 
         rows: dict[tuple[str, int], dict[str, Any]] = {}
@@ -62,15 +74,17 @@ class Sweep(Run):
         return pd.DataFrame(list(rows.values()), columns=None if rows else ["trial_id", "step"])
 
     def latest(self) -> dict[str, float]:
-        """The best trial's last value of each metric."""
+        """Return the best trial's last value of each metric, or an empty dict if there is no best trial yet."""
         with self.tracker.lock:
             best = self.read_trials().ranked()[:1]
             return {name: series.values[-1] for trial in best for name, series in trial.series.items() if series.values}
 
     def charts_version(self) -> object:
+        """Return a value that changes whenever `charts()` would."""
         return self.read_trials().version
 
     def charts(self) -> list[curves.Chart]:
+        """Return what `plot()` draws: a chart for each metric, with a line for each trial."""
         with self.tracker.lock:
             return curves.of_trials(self.read_trials())
 
@@ -92,27 +106,36 @@ class Sweep(Run):
 
     @property
     def best_config(self) -> dict[str, Any]:
-        """The config of the best trial so far, by the last value that each has reported."""
+        """The config of the best trial so far.
+
+        Trials are compared by the last value of the sweep's metric that each has reported, and those that failed are
+        left out. Raises `UsageError` if no trial has reported the metric yet.
+        """
         return self._config_of(self._best())
 
     def stop_trial(self, trial_id: str) -> None:
-        """End one trial and free its slot, even if it hangs."""
+        """End one trial and free its CPUs and GPUs for the next, even if it hangs.
+
+        `trial_id` is a value of `sweep.trials["trial_id"]`. The trial keeps its results, and its state becomes stopped.
+        """
         if trial_id not in (known := self.read_trials().each):
             raise UsageError(f"{self.id} has no trial {trial_id}.{did_you_mean(str(trial_id), known)}")
         controls.ask(self.tracker, "stop_trial", trial=trial_id)
 
+    def _locate(self, stored: str) -> Path:
+        return locate(stored, self.tracker.folder.experiment, self._trials.each)
+
     def _value(self) -> ResultGrid:
-        from ray.tune import ExperimentAnalysis, ResultGrid
+        from notebook_slurm.frameworks.ray import private
 
         self.tracker.folder.require_own()
         if not (trials := self.read_trials()).each:
             raise UsageError(f"{self.id} was stopped before its first trial.")
         with code_copy.borrowed(self.tracker.folder.code):
-            path = str(self.tracker.folder.experiment)
-            logging.getLogger(ExperimentAnalysis.__module__).setLevel(logging.ERROR)  # about trials that never ran
-            return ResultGrid(ExperimentAnalysis(path, default_metric=trials.metric, default_mode=trials.mode))
+            return private.read_results(self.tracker.folder.experiment, trials.metric, trials.mode, self._locate)
 
     def _model_for(self, trial: Trial) -> Any:
+        """Return a new, untrained model of the class that the trials fitted, built from this trial's config."""
         way_out = "build it and pass it: sweep.load(model), with the arguments in sweep.best_config"
         if "model" not in self._history.memos:
             raise UsageError(
@@ -128,12 +151,16 @@ class Sweep(Run):
             raise UsageError(f"{name} cannot be built from the config alone ({error}); {way_out}.") from None
 
     def load(self, model: Any = None, checkpoint: str | Path = "best") -> Any:
-        """The best trial's model, as of its last result. `checkpoint` may also be a trial's id, or a path."""
+        """Return the best trial's model, with the weights of the last checkpoint that it reported.
+
+        The model is built from the trial's config. If it cannot be, or if the trials did not use Lightning, build it
+        yourself and pass it as `model`. For other weights, give a trial's id or a path as `checkpoint`.
+        """
         self.tracker.refresh()
         trial = self._best() if checkpoint in ("best", "last") else self.read_trials().each.get(str(checkpoint))
         if trial and trial.checkpoint is None:
             raise UsageError(f"Trial {trial.id} has reported no checkpoint; TuneReportCheckpointCallback does that.")
-        path = Path(trial.checkpoint) if trial and trial.checkpoint else Path(checkpoint)
+        path = self._locate(trial.checkpoint) if trial and trial.checkpoint else Path(checkpoint)
         if path.is_dir():
             files = [file for file in path.iterdir() if file.is_file() and not file.name.startswith(".")]
             if len(files) != 1:

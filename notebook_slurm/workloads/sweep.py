@@ -9,10 +9,11 @@ import sys
 import threading
 import time
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from notebook_slurm.config import values
 from notebook_slurm.frameworks.ray import environment
+from notebook_slurm.frameworks.ray.work import SweepWork
 from notebook_slurm.payload.packing import Payload
 from notebook_slurm.payload.trainers import FAMILIES
 from notebook_slurm.runtime import gpus
@@ -28,8 +29,10 @@ _CHECK_SECONDS = 0.05
 
 
 def _serve_trials(link: Link, loaded: Payload, has_gpu_tensors: bool) -> None:
+    """Start the process from which this node's function trials are forked."""
     from notebook_slurm.frameworks.ray import fork_server, node, trial
 
+    work = cast(SweepWork, loaded.work)
     # What a function imports for itself is imported once here, and not in every trial.
     source = link.folder.cells.read_text()
     for name in re.findall(r"(?:import|from) (torch|lightning|pytorch_lightning)\b", source):
@@ -38,8 +41,8 @@ def _serve_trials(link: Link, loaded: Payload, has_gpu_tensors: bool) -> None:
         importlib.import_module("notebook_slurm.frameworks.lightning.managed")
     if "torch" in sys.modules:
         importlib.import_module("torch._dynamo")  # which the first optimizer would import, in every trial
-    if gpus.forks_cannot_use_them() and not loaded.work["uses_ray"]:
-        loaded.work["uses_ray"] = True  # which gives each trial a new process
+    if gpus.forks_cannot_use_them() and not work["uses_ray"]:
+        work["uses_ray"] = True  # which gives each trial a new process
         if link.rank == 0:
             link.note("an import has started the GPU's driver, so each trial starts a new Python, which takes longer")
     with socket.socket(socket.AF_UNIX) as listener:
@@ -49,7 +52,7 @@ def _serve_trials(link: Link, loaded: Payload, has_gpu_tensors: bool) -> None:
         def run_trial(connection: Connection) -> None:
             link.take_signals()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED)
-            trial.run_forked(loaded.work, connection, link.folder if has_gpu_tensors else None)
+            trial.run_forked(work, connection, link.folder if has_gpu_tensors else None)
 
         def serve() -> None:
             signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
@@ -67,7 +70,8 @@ def _await_nodes(link: Link) -> None:
         time.sleep(_CHECK_SECONDS)
 
 
-def _drive(link: Link, loaded: Payload, daemons: "Daemons", resources: dict[str, int]) -> None:
+def _drive(link: Link, loaded: Payload, daemons: "Daemons", resources: environment.NodeResources) -> None:
+    """Connect to the Ray cluster once every node has joined it, and run the sweep."""
     import ray
 
     from notebook_slurm.frameworks.ray.driver import Driver
@@ -88,13 +92,13 @@ def _drive(link: Link, loaded: Payload, daemons: "Daemons", resources: dict[str,
 def run(link: Link) -> None:
     link.share(f"host {link.rank}", socket.gethostname())
     resources = environment.allocation(link)
-    environment.prepare(link)
-    from notebook_slurm.frameworks.ray import private
-    from notebook_slurm.frameworks.ray.node import Daemons
+    environment.prepare(link)  # before anything imports Ray
+    from notebook_slurm.frameworks.ray import node, private
     from notebook_slurm.runtime.worker.unpack import unpack
 
-    os.environ.update(private.FRUGAL | dict(os.environ))
-    daemons, failures = Daemons(link, resources), []
+    os.environ.update(private.FEW_THREADS | dict(os.environ))
+    daemons = node.Daemons(link, resources)
+    failures: list[Failure] = []
 
     def start_ray() -> None:
         while link.rank and "ray" not in link.shared:

@@ -22,7 +22,7 @@ from ray.tune.integration.pytorch_lightning import TuneReportCheckpointCallback
 
 import notebook_slurm as ns
 from notebook_slurm.config.trial_slots import Slots
-from notebook_slurm.frameworks.ray.trial_link import TrialLine
+from notebook_slurm.frameworks.ray.trial_link import TrialLink
 from tests.conftest import require
 from tests.support.cluster import IS_SECOND_SITE, NODES, sh, until
 from tests.training import QUIET, Brake, Net, loaders, said
@@ -179,7 +179,7 @@ def test_a_trial_with_a_search_two_fits_and_a_test_is_interrupted_in_each(cluste
         trainer.validate(model, data[1], ckpt_path="best", verbose=False)
 
     def tune_orders():
-        return any(isinstance(each, TrialLine) and not each._orders.empty() for each in gc.get_objects())
+        return any(isinstance(each, TrialLink) and not each._orders.empty() for each in gc.get_objects())
 
     here, sweeps = Path.cwd(), []
     for interrupted in (False, True):

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import sys
+from dataclasses import dataclass
 
 from notebook_slurm.payload import code_copy
 from notebook_slurm.runtime import gpus
@@ -20,21 +21,38 @@ _OF_THE_TASK = re.compile(
 )
 
 
-def allocation(link: Link) -> dict[str, int]:
-    """This node's share, as Ray's resources. Left to itself Ray would take the whole node."""
+@dataclass(frozen=True)
+class NodeResources:
+    """The job's share of a node, under Ray's names. Memory is in bytes."""
+
+    num_cpus: int
+    num_gpus: int
+    object_store_memory: int
+    memory: int
+
+
+def allocation(link: Link) -> NodeResources:
+    """Return the job's share of this node. Left to itself, Ray would take the whole node.
+
+    Call it before `prepare`, which removes the variables that it reads.
+    """
     import psutil
 
     submission = link.history.submission
     cpus, memory = node_share(submission)
-    cpus, memory = link.options.get("cpus_per_task", cpus), memory or psutil.virtual_memory().available
+    memory = memory or psutil.virtual_memory().available
     shared = os.statvfs("/dev/shm")
-    store = max(min(memory // 8, shared.f_bavail * shared.f_bsize // 2), 80 << 20)
-    on_node = submission.gpus // submission.nodes
-    return {"num_cpus": cpus, "num_gpus": on_node, "object_store_memory": store, "memory": max(memory - store, store)}
+    object_store = max(min(memory // 8, shared.f_bavail * shared.f_bsize // 2), 80 << 20)
+    return NodeResources(
+        num_cpus=link.options.get("cpus_per_task", cpus),
+        num_gpus=submission.gpus // submission.nodes,
+        object_store_memory=object_store,
+        memory=max(memory - object_store, object_store),
+    )
 
 
 def prepare(link: Link) -> None:
-    """Before Ray is imported, since it reads its settings then."""
+    """Set this process's variables. Call it before Ray is imported, since Ray reads its settings then."""
     link.scratch.mkdir(mode=0o700)
     for name in [name for name in os.environ if _OF_THE_TASK.fullmatch(name)]:
         del os.environ[name]

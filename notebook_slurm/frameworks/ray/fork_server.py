@@ -17,20 +17,21 @@ _REAP_MILLISECONDS = 1000
 
 
 def _kill_tree(pid: int) -> None:
-    with suppress(psutil.Error):
+    """Kill a trial and all that it started. Any of them may have ended already, or have become another user's."""
+    with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
         root = psutil.Process(pid)
         for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.Error):
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 process.kill()
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+        os.killpg(pid, signal.SIGKILL)  # for those whose parent has ended
 
 
 def serve(listener: socket.socket, run_trial: Callable[[Connection], object]) -> NoReturn:
-    """A trial lives as long as its actor holds the connection, so one that hangs can still be ended."""
+    """Fork a trial for each connection. It lives as long as its actor holds that, so one that hangs can be ended."""
     poller = select.poll()
     poller.register(listener, select.POLLIN)
-    trials: dict[int, tuple[socket.socket, int]] = {}  # by connection
+    trials: dict[int, tuple[socket.socket, int]] = {}  # each one's connection and process id, by descriptor
 
     def start(connection: socket.socket) -> None:
         os.setpgid(0, 0)
@@ -53,5 +54,5 @@ def serve(listener: socket.socket, run_trial: Callable[[Connection], object]) ->
         for connection, pid in trials.values():
             # This process holds the connection too, so the actor would not notice a trial's death by itself.
             if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                with suppress(OSError):
+                with suppress(OSError):  # the actor may have closed its end already
                     connection.shutdown(socket.SHUT_WR)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from notebook_slurm.frameworks.ray import private
+from notebook_slurm.frameworks.ray.environment import NodeResources
 from notebook_slurm.runtime.worker.link import SHIELDED, Link
 from notebook_slurm.runtime.worker.main import Failure
 from notebook_slurm.store.lines import Follower
@@ -32,7 +33,7 @@ def fork(work: Callable[[], object]) -> int:
 
 
 class _WorkerOutput:
-    """What Ray's actors print, for this node's log. Ray's own log monitor would cost fifteen threads."""
+    """Copies what Ray's actors print to this node's log. Ray's own log monitor would cost fifteen threads."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
@@ -46,17 +47,19 @@ class _WorkerOutput:
 
 
 class Daemons:
-    def __init__(self, link: Link, resources: dict[str, int]) -> None:
-        self._link, self._resources = link, resources
+    """This node's Ray daemons, which a forked process starts and watches."""
+
+    def __init__(self, link: Link, resources: NodeResources) -> None:
+        self._link = link
         self.ip = link.own_address()
         self._pipe, theirs = Pipe()
 
-        def keep() -> NoReturn:
+        def start_and_watch() -> NoReturn:
             # Some sites signal every process of a job, and Ray must live until the trials have saved.
             signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
             os.chdir(link.folder.code)
             try:
-                node = private.Node(theirs.recv(), self.ip, str(link.scratch), socket.gethostname(), **resources)
+                node = private.Node(theirs.recv(), self.ip, str(link.scratch), socket.gethostname(), **vars(resources))
                 theirs.send(node.address)
                 output = _WorkerOutput(link.scratch)
                 while not (dead := node.dead_daemons()):
@@ -67,14 +70,14 @@ class Daemons:
                 theirs.send(RuntimeError(f"Ray failed on {socket.gethostname()}: {error}"))
                 raise
 
-        fork(keep)
+        fork(start_and_watch)
         theirs.close()
 
     def start(self, head_address: str | None) -> None:
         self._pipe.send(head_address)
 
     def address(self) -> str:
-        """Once they are up."""
+        """Wait until the daemons are up, and return the cluster's address."""
         try:
             answer = self._pipe.recv()
         except EOFError:
@@ -85,5 +88,6 @@ class Daemons:
         return str(answer)
 
     def check(self) -> None:
+        """Raise if a daemon has died."""
         if self._pipe.poll():
             self.address()

@@ -1,18 +1,29 @@
-"""Ray's node start-up, Tune's controller, and the session through which a trial reports."""
+"""Every use of Ray's private names: a node's start-up, Tune's controller, and the session in which a trial reports."""
 
+import fnmatch
 import importlib
 import io
+import json
+import logging
+import math
 import pickle
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import cloudpickle
 import ray
 
+if TYPE_CHECKING:
+    from ray.tune import PlacementGroupFactory, ResultGrid
+
+RayTrial: TypeAlias = Any  # a `ray.tune.experiment.Trial`, which Ray does not annotate fully
+
 # With these Ray starts a quarter of the threads, which matters under a limit on processes.
-FRUGAL = {
+FEW_THREADS = {
     **dict.fromkeys(
         (
             "RAY_enable_worker_prestart",
@@ -35,13 +46,15 @@ FRUGAL = {
     ),
 }
 _IDLE_AGENT = '--dashboard_agent_command=sh -c "exec sleep infinity"'
-STATE_FILES = ("experiment_state-*.json", "search*.pkl", "basic-variant-state-*.json", "callback-states-*.pkl")
+_EXPERIMENT_STATE = "experiment_state-*.json"
+_STATE_FILES = (_EXPERIMENT_STATE, "search*.pkl", "basic-variant-state-*.json", "callback-states-*.pkl")
 
 
 def _leave_out_the_dashboard_agent() -> None:
-    """It serves only the dashboard, and costs each node a second and sixteen threads. The raylet insists on
-    starting something, and waits to be told its ports."""
+    """Start an idle process in place of the agent, which costs each node a second and sixteen threads.
 
+    The raylet insists on starting something, and waits to be told its ports.
+    """
     from ray._private import services
 
     raylet: Any = importlib.import_module("ray._raylet")
@@ -82,7 +95,7 @@ class Node:
 
 
 def resources_of(trainable: Any) -> Any:
-    """What `with_resources` gave a function."""
+    """Return what `with_resources` gave a function."""
     return getattr(trainable, "_resources", None)
 
 
@@ -91,7 +104,10 @@ def mode_of(scheduler: Any) -> str | None:
 
 
 def keep_parameters_at_hand() -> None:
-    """`with_parameters` moves its values into Ray as Ray starts, which for a pickled trainable never happens."""
+    """Let a function read the values of `with_parameters` from its own process.
+
+    Ray moves them into its object store as it starts, which for a trainable from a payload never happens.
+    """
     from ray.tune.registry import _ParameterRegistry
 
     def get(self: Any, key: str) -> Any:
@@ -106,6 +122,7 @@ def keep_parameters_at_hand() -> None:
 
 
 def relaying_trainable(relay: Callable[["Actor"], None], name: str, resources: Callable[[Any], Any]) -> type:
+    """Return a trainable whose trials call `relay` with their actor."""
     from ray.tune.trainable import FunctionTrainable
 
     class Relay(FunctionTrainable):
@@ -126,6 +143,18 @@ def relaying_trainable(relay: Callable[["Actor"], None], name: str, resources: C
     return Relay
 
 
+@dataclass(frozen=True)
+class TrialContext:
+    """What `tune.get_context()` tells a trial, under the names that Ray's session has for it."""
+
+    trial_id: str
+    trial_name: str
+    trial_resources: "PlacementGroupFactory"
+    trial_dir: str
+    experiment_name: str
+    storage: object
+
+
 class Actor:
     """A function trial, as its actor sees it."""
 
@@ -133,39 +162,44 @@ class Actor:
         self._trainable = trainable
         self.config: dict[str, Any] = trainable.config
         self.iteration: int = trainable._iteration
-        self.context = {
-            "trial_id": trainable.trial_id,
-            "trial_name": trainable.trial_name,
-            "trial_resources": trainable.trial_resources,
-            "trial_dir": trainable._storage.trial_fs_path,
-            "experiment_name": trainable._storage.experiment_dir_name,
-            "storage": trainable._storage,
-        }
+        self.context = TrialContext(
+            trial_id=trainable.trial_id,
+            trial_name=trainable.trial_name,
+            trial_resources=trainable.trial_resources,
+            trial_dir=trainable._storage.trial_fs_path,
+            experiment_name=trainable._storage.experiment_dir_name,
+            storage=trainable._storage,
+        )
 
     def set_iteration(self, iteration: int) -> None:
         self._trainable._iteration = iteration
 
 
-def open_session(
-    context: dict[str, Any], checkpoint: Any, report: Callable[..., None], queue: Callable[[], Any]
-) -> None:
+def open_session(context: TrialContext, checkpoint: Any, report: Callable[..., None], queue: Callable[[], Any]) -> None:
     """Make `tune.report`, `tune.get_checkpoint` and `tune.get_context` work in this process."""
     from ray.train._internal import session
 
     session._session = types.SimpleNamespace(
-        report=report, loaded_checkpoint=checkpoint, world_rank=None, _get_or_create_inter_actor_queue=queue, **context
+        report=report,
+        loaded_checkpoint=checkpoint,
+        world_rank=None,
+        _get_or_create_inter_actor_queue=queue,
+        **vars(context),
     )
 
 
 def on_first_use_of_ray(listener: Callable[..., None]) -> None:
+    """Call `listener` where this process would have connected to Ray."""
     from ray._private import auto_init_hook
 
     auto_init_hook.auto_init_ray = ray.init = listener
 
 
 def prepare_ray_train(check: Callable[[dict[str, float]], None]) -> None:
-    """`check` sees what each run needs. Ray Train's cleaner is left out: it asks the API server, which is not there,
-    and holds up each run for 12 s."""
+    """Show `check` the resources that each run of Ray Train needs, and leave out Ray Train's cleaner.
+
+    The cleaner asks the API server, which is not there, and so holds up each run for 12 s.
+    """
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     create = DataParallelTrainer._create_default_callbacks
@@ -178,6 +212,7 @@ def prepare_ray_train(check: Callable[[dict[str, float]], None]) -> None:
 
 
 def free_reservations_of_dead_actors() -> None:
+    """Do the work of Ray Train's cleaner: release the CPUs and GPUs that a stopped trial's workers had."""
     from ray._private.state import state
     from ray.core.generated.gcs_pb2 import PlacementGroupTableData
     from ray.util.placement_group import PlacementGroup, remove_placement_group
@@ -189,7 +224,31 @@ def free_reservations_of_dead_actors() -> None:
             remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
 
 
+def keep_loggers_from_fetching() -> None:
+    """Leave it to `result_files` to bring a trial's earlier rows to this node.
+
+    Tune does so only for a trial with a checkpoint, and again at each start, over rows that it has not copied back yet.
+    """
+    from ray.tune.logger import LoggerCallback
+
+    LoggerCallback._restore_from_remote = lambda *_: None
+
+
+def checkpoints_of(trial: RayTrial, metric: str | None) -> dict[str, float]:
+    """Return the paths of a trial's checkpoints, oldest first, each with its value of the metric or NaN."""
+    from ray.tune.utils import unflattened_lookup
+
+    scores = {}
+    for result in trial.run_metadata.checkpoint_manager._checkpoint_results:
+        score = unflattened_lookup(metric, result.metrics, default=None) if metric else None
+        if getattr(score, "shape", None) == ():  # a Trainable class may report a tensor
+            score = score.item()  # type: ignore[union-attr]
+        scores[result.checkpoint.path] = float(score) if isinstance(score, Real) else math.nan
+    return scores
+
+
 def around_steps(before_first: Callable[["Controller"], None], after_each: Callable[[], None]) -> None:
+    """Have Tune call these two around the steps of its main loop."""
     from ray.tune.execution.tune_controller import TuneController
 
     step, has_begun = TuneController.step, False
@@ -206,11 +265,13 @@ def around_steps(before_first: Callable[["Controller"], None], after_each: Calla
 
 
 class Controller:
+    """Tune's controller, which holds the trials, the scheduler and the searcher."""
+
     def __init__(self, controller: Any) -> None:
         self._controller = controller
 
     @property
-    def trials(self) -> list[Any]:
+    def trials(self) -> list[RayTrial]:
         return list(self._controller.get_trials())
 
     @property
@@ -218,16 +279,21 @@ class Controller:
         return bool(self._controller.resumed)
 
     @property
+    def is_finished(self) -> bool:
+        return bool(self._controller.is_finished())
+
+    @property
     def total(self) -> float:
+        """The number of trials that the sweep will have, which may be infinite."""
         return float(self._controller.search_alg.total_samples)
 
-    def spare_the_searcher_other_results(self, metric: str | None) -> None:
-        """Optuna raises on a result that lacks its metric."""
+    def tell_searcher_only_results_with(self, metric: str | None) -> None:
+        """Keep results that lack the metric from the searcher, since Optuna raises on them."""
         searcher, tell = self._controller._search_alg, self._controller._search_alg.on_trial_result
         type(searcher).on_trial_result = lambda _, trial, result: metric in result and tell(trial, result)
 
-    def stop_trial(self, trial: Any) -> None:
-        """Asking is not enough for a trial that hangs, and its actor must not be used again."""
+    def stop_trial(self, trial: RayTrial) -> None:
+        """End a trial and kill its actor, since a trial that hangs does not stop when it is asked to."""
         controller, actor = self._controller, trial.temporary_state.ray_actor
         reuses, controller._reuse_actors = controller._reuse_actors, False
         controller.stop_trial(trial)
@@ -235,17 +301,39 @@ class Controller:
         if actor:
             ray.kill(actor)
 
-    def state_files(self) -> list[Path]:
-        """Tune's own snapshot, written now, on this node."""
-        self._controller._checkpoint_manager._storage.syncer.wait()  # it may be reading the last one
-        self._controller.save_to_dir()
+    def forget_checkpoint(self, trial: RayTrial, path: str) -> None:
+        """Take a checkpoint off the trial's list, which becomes `best_checkpoints` in its result."""
+        manager = trial.run_metadata.checkpoint_manager
+        manager._checkpoint_results = [each for each in manager._checkpoint_results if each.checkpoint.path != path]
+        self._mark_changed(trial)
+
+    def go_back_to_listed_checkpoint(self, trial: RayTrial) -> None:
+        """Have a trial start from the newest checkpoint on its list, or from its beginning if there is none."""
+        manager = trial.run_metadata.checkpoint_manager
+        manager._latest_checkpoint_result = manager._checkpoint_results[-1] if manager._checkpoint_results else None
+        self._mark_changed(trial)
+
+    def _mark_changed(self, trial: RayTrial) -> None:
+        trial.run_metadata.invalidate_cache()
+        self._controller._mark_trial_to_checkpoint(trial)
+
+    def save_state(self) -> list[Path]:
+        """Have Tune write its state and copy the trials' results to their folders. Return the state's files."""
+        self._controller.checkpoint(force=True, wait=True)
         return state_files_in(Path(self._controller._storage.experiment_driver_staging_path))
 
-    def sync_results(self) -> None:
-        self._controller.checkpoint(force=True, wait=True)
-
     def capture_scheduler(self) -> bytes:
-        """Tune's snapshot leaves it out, and with it ASHA's rungs and PBT's population."""
+        """Return the scheduler's state, such as ASHA's rungs or PBT's population, which Tune does not save."""
+        return self._pickle_scheduler(on_checkpoint=lambda path: None)
+
+    def checkpoints_held_by_scheduler(self) -> list[str]:
+        """Return the paths of the checkpoints that the scheduler refers to, wherever it keeps them."""
+        paths: list[str] = []
+        self._pickle_scheduler(on_checkpoint=paths.append)
+        return paths
+
+    def _pickle_scheduler(self, on_checkpoint: Callable[[str], None]) -> bytes:
+        from ray.train import Checkpoint
         from ray.train._internal.session import _FutureTrainingResult
         from ray.tune.experiment import Trial
 
@@ -256,7 +344,12 @@ class Controller:
             def reducer_override(self, value: Any) -> Any:
                 if type(value) is _FutureTrainingResult:
                     result = value.resolve(block=False)
-                    return pickle.loads, (cloudpickle.dumps(result and result.checkpoint),)
+                    checkpoint = result and result.checkpoint
+                    if checkpoint:
+                        on_checkpoint(checkpoint.path)
+                    return pickle.loads, (cloudpickle.dumps(checkpoint),)
+                if isinstance(value, Checkpoint):
+                    on_checkpoint(value.path)
                 return super().reducer_override(value)
 
         Pickler(buffer := io.BytesIO()).dump(vars(self._controller._scheduler_alg))
@@ -273,4 +366,37 @@ class Controller:
 
 
 def state_files_in(folder: Path) -> list[Path]:
-    return [path for pattern in STATE_FILES for path in folder.glob(pattern)]
+    """Return the files that hold Tune's state. Unlike `Path.glob`, this raises if the folder cannot be read."""
+    names = sorted(path.name for path in folder.iterdir())
+    return [folder / name for pattern in _STATE_FILES for name in fnmatch.filter(names, pattern)]
+
+
+def has_saved_trials(experiment: Path) -> bool:
+    """Return whether the newest state in Tune's folder is whole and has trials, so that Tune can resume from it."""
+    try:
+        states = [path for path in state_files_in(experiment) if path.match(_EXPERIMENT_STATE)]
+        return bool(states and json.loads(states[-1].read_bytes())["trial_data"])
+    except FileNotFoundError:  # the sweep has not run yet
+        return False
+    except ValueError:  # an attempt was killed while Tune copied the file
+        return False
+
+
+def read_results(experiment: Path, metric: str | None, mode: str | None, locate: Callable[[str], Path]) -> "ResultGrid":
+    """Return the results in Tune's folder. `locate` says where a checkpoint is now that was written at a given path."""
+    from ray.tune import ExperimentAnalysis, ResultGrid
+
+    logging.getLogger(ExperimentAnalysis.__module__).setLevel(logging.ERROR)  # it warns of trials that never ran
+    analysis = ExperimentAnalysis(str(experiment), default_metric=metric, default_mode=mode)
+    for trial in analysis.trials:
+        # Ray corrects some of these paths itself, but not Ray Train's, nor one that PBT took from another trial.
+        manager = trial.run_metadata.checkpoint_manager
+        for result in filter(None, [*manager._checkpoint_results, manager.latest_checkpoint_result]):
+            result.checkpoint.path = str(locate(result.checkpoint.path))
+        if isinstance(path := trial.run_metadata.last_result.get("checkpoint_path"), str):
+            trial.run_metadata.last_result["checkpoint_path"] = str(locate(path))
+        try:
+            trial.get_pickled_error()
+        except (ImportError, AttributeError):  # its class has moved since, so Ray is to use the error's text
+            trial.run_metadata.pickled_error_filename = None
+    return ResultGrid(analysis)

@@ -1,8 +1,7 @@
-"""Writes each trial's state and results where the panel reads them."""
+"""Follows what Tune does with each trial, and records it in trials.jsonl."""
 
 import json
 import pickle
-from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -11,89 +10,159 @@ from ray import tune
 from ray.tune.result import AUTO_RESULT_KEYS
 from ray.tune.utils import flatten_dict
 
+from notebook_slurm.frameworks.ray.messages import Failed
+from notebook_slurm.frameworks.ray.private import RayTrial
 from notebook_slurm.frameworks.ray.relay import TrialFailed
-from notebook_slurm.frameworks.ray.saving import Saving
+from notebook_slurm.frameworks.ray.saving import result_files
+from notebook_slurm.frameworks.ray.saving.saver import Saver
+from notebook_slurm.frameworks.ray.saving.snapshots import Ledger
 from notebook_slurm.payload import results
 from notebook_slurm.payload.packing import Definition
 from notebook_slurm.runtime.worker.link import Link
-from notebook_slurm.store import lines
+from notebook_slurm.store import trials as trial_records
+from notebook_slurm.store.trials import (
+    AttemptBegan,
+    CheckpointReported,
+    ResultReported,
+    StateChanged,
+    TrialRecord,
+    Trials,
+    TrialState,
+)
 
-_STATES = {"PENDING": "pending", "RUNNING": "running", "PAUSED": "paused", "TERMINATED": "completed", "ERROR": "failed"}
-_RAYS_OWN = {*AUTO_RESULT_KEYS, "done", "should_checkpoint", "time_since_restore", "iterations_since_restore"}
+_STATE_BY_RAYS_STATUS = {
+    "PENDING": TrialState.PENDING,
+    "RUNNING": TrialState.RUNNING,
+    "PAUSED": TrialState.PAUSED,
+    "TERMINATED": TrialState.COMPLETED,
+    "ERROR": TrialState.FAILED,
+}
+_ADDED_BY_RAY = {
+    *AUTO_RESULT_KEYS,
+    *("config", "done", "should_checkpoint", "time_since_restore", "iterations_since_restore"),
+}
 
 
 def _as_json(value: Any) -> Any:
-    return value.item() if getattr(value, "shape", None) == () else getattr(value, "__name__", None) or repr(value)
+    """Return a stand-in for a value of a config that JSON cannot hold."""
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    return getattr(value, "__name__", None) or repr(value)
 
 
-def failure_of(trial: Any) -> dict[str, str]:
-    pickled = Path(trial.pickled_error_file or "")
-    error = pickle.loads(pickled.read_bytes()) if pickled.is_file() else Path(trial.error_file).read_text()
-    if isinstance(cause := getattr(error, "cause", None), TrialFailed):
-        return {"cause": cause.args[0], "traceback": cause.args[1]}
+def _error_of(trial: RayTrial) -> object:
+    """Return the exception of a failed trial, or its text if Ray could not pickle it."""
+    if trial.pickled_error_file and Path(trial.pickled_error_file).is_file():
+        return pickle.loads(Path(trial.pickled_error_file).read_bytes())
+    if trial.error_file and Path(trial.error_file).is_file():
+        return Path(trial.error_file).read_text()
+    return trial.get_error() or "Ray did not record why"  # it failed in an earlier attempt
+
+
+def _failure_of(trial: RayTrial) -> Failed:
+    error = _error_of(trial)
+    cause = getattr(error, "cause", None)
+    if isinstance(cause, TrialFailed):
+        return Failed(*cause.args)
     summary = f"{type(cause).__name__}: {cause}" if cause else str(error).strip().rpartition("\n")[2]
-    return {"cause": summary.partition("\n")[0][:500], "traceback": str(error)}
+    return Failed(summary.partition("\n")[0][:500], str(error))
 
 
 class Recorder(tune.Callback):
-    def __init__(self, link: Link, saving: Saving, definitions: list[Definition]) -> None:
-        self._link, self._saving, self._definitions = link, saving, definitions
-        self._states: dict[str, str] = {}
-        self.reported: set[str] = set()
-        self.has_completed_one = False
-        self._started: set[str] = set()
-        self._unwritten: list[lines.Record] = []
+    """Tune calls the `on_` methods, and does so before it calls its own loggers."""
 
-    def begin(self, trials: list[Any], metric: str | None, mode: str | None) -> None:
-        self._unwritten.append({"known": [trial.trial_id for trial in trials], "metric": metric, "mode": mode})
-        self.reported.update(name for trial in trials for name in flatten_dict(trial.last_result))
-        self._states = {trial.trial_id: trial.status for trial in trials if trial.is_finished()}
+    def __init__(self, link: Link, saver: Saver, ledger: Ledger, definitions: list[Definition]) -> None:
+        self._link, self._saver, self._ledger, self._definitions = link, saver, ledger, definitions
+        self.reported_metrics: set[str] = set()
+        self.has_completed_a_trial = False
+        self._recorded_status: dict[str, str] = {}  # Ray's, by trial
+        self._started: set[str] = set()  # the trials that have started in this attempt
+        self._reported: set[str] = set()  # and those that have reported in it
+        self._unwritten_records: list[TrialRecord] = []
+        self._unwritten_configs: dict[str, dict[str, Any]] = {}
+        self._is_failing_to_write = False
 
-    def _add(self, trial: Any, **fields: Any) -> None:
-        self._unwritten.append({"id": trial.trial_id, **fields})
+    def begin(self, trials: list[RayTrial], recorded: Trials, metric: str | None, mode: str | None) -> None:
+        self._unwritten_records.append(AttemptBegan([trial.trial_id for trial in trials], metric, mode))
+        self.reported_metrics.update(name for trial in trials for name in flatten_dict(trial.last_result))
+        ended = {trial.id for trial in recorded.each.values() if trial.state.has_ended}
+        self._recorded_status = {
+            trial.trial_id: trial.status for trial in trials if trial.is_finished() and trial.trial_id in ended
+        }
 
-    def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._saving.ordinals.setdefault(trial.trial_id, trials.index(trial))
+    def on_trial_start(self, iteration: int, trials: list[RayTrial], trial: RayTrial, **info: object) -> None:
         if trial.trial_id in self._started:
-            self._saving.forget(trial.trial_id)
-        self._started.add(trial.trial_id)
+            self._saver.forget(trial.trial_id)
+        else:
+            self._started.add(trial.trial_id)
+            result_files.fetch(Path(trial.path), Path(trial.local_path))
+        self._saver.trial_started(trial, trials.index(trial))
 
     def on_trial_result(
-        self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
+        self, iteration: int, trials: list[RayTrial], trial: RayTrial, result: dict[str, Any], **info: object
     ) -> None:
-        own = flatten_dict({name: value for name, value in result.items() if name not in (*_RAYS_OWN, "config")})
+        number = result["training_iteration"]
+        if trial.trial_id not in self._reported:
+            self._reported.add(trial.trial_id)
+            result_files.drop_rows_from(number, Path(trial.local_path))
+        own = flatten_dict({name: value for name, value in result.items() if name not in _ADDED_BY_RAY})
         values = {name: float(value) for name, value in own.items() if isinstance(value, Real)}
-        self._add(trial, iteration=result["training_iteration"], host=result.get("hostname", ""), values=values)
-        self.reported.update(values)
-        if "checkpoint_path" in result:  # Ray Train keeps its own
-            self._add(trial, checkpoint=result["checkpoint_path"])
+        self._unwritten_records.append(ResultReported(trial.trial_id, number, result.get("hostname", ""), values))
+        self.reported_metrics.update(values)
+        if "checkpoint_path" in result:  # Ray Train keeps its own checkpoints
+            self._add_checkpoint(trial, str(result["checkpoint_path"]))
         if result.get("done"):
-            self._saving.stopped_early.append(trial.trial_id)
+            self._ledger.stopped_early.append(trial.trial_id)
 
-    def on_checkpoint(self, iteration: int, trials: list[Any], trial: Any, checkpoint: Any, **info: Any) -> None:
-        self._add(trial, checkpoint=checkpoint.path)
+    def on_checkpoint(
+        self, iteration: int, trials: list[RayTrial], trial: RayTrial, checkpoint: tune.Checkpoint, **info: object
+    ) -> None:
+        self._add_checkpoint(trial, checkpoint.path)
 
-    def record(self, trials: list[Any]) -> bool:
-        """Returns whether a trial has ended since the last call."""
-        has_ended = False
-        for trial in trials:
-            if self._states.get(trial.trial_id) == trial.status:
-                continue
-            self._states[trial.trial_id] = trial.status
-            state = _STATES[trial.status]
-            if state == "completed" and trial.trial_id in self._saving.stopped_early:
-                state = "stopped"
-            self.has_completed_one |= state == "completed"
-            with suppress(OSError):
-                (folder := self._link.folder.experiment / trial.trial_id).mkdir(parents=True, exist_ok=True)
-                results.dump(trial.config, folder / "config.pkl", self._definitions)
-            config = json.loads(json.dumps(trial.config, default=_as_json, skipkeys=True))
-            self._add(trial, state=state, config=config, **(failure_of(trial) if state == "failed" else {}))
-            if state not in ("pending", "running"):
-                self._saving.forget(trial.trial_id)
-            has_ended = has_ended or trial.is_finished()
-        if self._unwritten:
-            with suppress(OSError):  # a full disk: keep them for the next try
-                lines.append(self._link.folder.trials, *self._unwritten)
-                self._unwritten.clear()
-        return has_ended
+    def _add_checkpoint(self, trial: RayTrial, path: str) -> None:
+        stored = trial_records.path_to_store(path, self._link.folder.experiment)
+        self._unwritten_records.append(CheckpointReported(trial.trial_id, stored))
+
+    def record(self, trials: list[RayTrial]) -> bool:
+        """Write what has happened since the last call, and return whether a trial has ended meanwhile."""
+        changed = [trial for trial in trials if self._recorded_status.get(trial.trial_id) != trial.status]
+        for trial in changed:
+            self._add_state(trial)
+        self._write()
+        return any(trial.is_finished() for trial in changed)
+
+    def _add_state(self, trial: RayTrial) -> None:
+        self._recorded_status[trial.trial_id] = trial.status
+        state = _STATE_BY_RAYS_STATUS[trial.status]
+        if state is TrialState.COMPLETED and trial.trial_id in self._ledger.stopped_early:
+            state = TrialState.STOPPED
+        if state is TrialState.COMPLETED:
+            self.has_completed_a_trial = True
+        failure = _failure_of(trial) if state is TrialState.FAILED else Failed("", "")
+        config = json.loads(json.dumps(trial.config, default=_as_json, skipkeys=True))
+        self._unwritten_configs[trial.trial_id] = trial.config
+        self._unwritten_records.append(StateChanged(trial.trial_id, state, config, failure.cause, failure.traceback))
+        if state.has_ended or state is TrialState.PAUSED:
+            self._saver.forget(trial.trial_id)
+
+    def _write(self) -> None:
+        """What cannot be written, as on a full disk, is kept for the next call."""
+        try:
+            self.write_or_raise()
+        except OSError as error:
+            if not self._is_failing_to_write:
+                self._link.note(f"the trials' results cannot be recorded at the moment: {error}")
+            self._is_failing_to_write = True
+        else:
+            self._is_failing_to_write = False
+
+    def write_or_raise(self) -> None:
+        # The configs come first, so that every trial that is listed has one.
+        for trial_id, config in list(self._unwritten_configs.items()):
+            folder = self._link.folder.experiment / trial_id
+            folder.mkdir(parents=True, exist_ok=True)
+            results.dump(config, folder / "config.pkl", self._definitions)
+            del self._unwritten_configs[trial_id]
+        if self._unwritten_records:
+            trial_records.append(self._link.folder.trials, self._unwritten_records)
+            self._unwritten_records.clear()

@@ -1,4 +1,4 @@
-"""A function trial's Ray actor. It runs none of the user's code, so it can be used again without leaks."""
+"""A function trial's Ray actor. It runs none of the user's code, so it can serve one trial after another."""
 
 import io
 import os
@@ -14,14 +14,24 @@ import ray
 from ray import tune
 
 from notebook_slurm.frameworks.ray.environment import FORK_SERVER
+from notebook_slurm.frameworks.ray.messages import (
+    CountFrom,
+    Done,
+    DriverAddress,
+    Failed,
+    FromTrial,
+    NeedsRay,
+    Report,
+    Start,
+)
 from notebook_slurm.frameworks.ray.private import Actor
 from notebook_slurm.runtime import gpus
 
-_seen_to_use_ray = False
+_seen_to_use_ray = False  # once one trial has called Ray, this actor's later trials start in a Ray worker
 
 
 class TrialFailed(Exception):
-    """Its arguments are the cause in one line, and the traceback."""
+    """Tells Tune that a trial has failed. Its arguments are the cause in one line, and the traceback."""
 
     def __str__(self) -> str:
         return str(self.args[-1] or self.args[0])
@@ -29,14 +39,16 @@ class TrialFailed(Exception):
 
 @dataclass(frozen=True)
 class Sweep:
+    """What every actor needs to know about the sweep."""
+
     run_path: str
-    driver: tuple[str, int, str]  # address, port and token
-    cell_names: frozenset[str]
+    driver: DriverAddress
+    cell_names: frozenset[str]  # of the classes and functions that the notebook defines
     uses_ray: bool
 
 
 def _pack_config(config: dict[str, Any], cell_names: frozenset[str]) -> bytes:
-    """Classes from cells go by name, so that the trial gets its own and not Ray's copies."""
+    """Pickle a config with the notebook's classes by name, so that the trial gets its own and not Ray's copies."""
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> str | None:
@@ -55,7 +67,7 @@ def _run_in_task(run_path: str, address: str) -> None:
 
 @contextmanager
 def _in_ray_task(sweep: Sweep) -> Iterator[Connection]:
-    """A fresh Ray worker, which pays for its imports but can call Ray."""
+    """Yield a connection to a fresh Ray worker, which pays for its imports but can call Ray."""
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     address = f"{os.environ[FORK_SERVER]}-{os.urandom(4).hex()}"
@@ -70,43 +82,58 @@ def _in_ray_task(sweep: Sweep) -> Iterator[Connection]:
             ray.cancel(task, force=True)
 
 
-def _converse(connection: Connection, order: dict[str, Any], actor: Actor, reported: list[int]) -> bool:
-    """Returns False if the trial turned out to need Ray."""
-    connection.send(order)
-    to_drop = reported[0]  # when it is run again, what it has reported already
-    while True:
+class _Conversation:
+    """Passes a trial's reports on to Tune, each only once, even if the trial has to start a second time."""
+
+    def __init__(self, actor: Actor, start: Start) -> None:
+        self._actor, self._start = actor, start
+        self._reports_passed_on = 0
+
+    def run(self, connection: Connection) -> Done | NeedsRay:
+        """Start the trial at the other end of the connection, and return how it ended."""
+        connection.send(self._start)
+        reports_received = 0
+        while True:
+            match message := self._receive(connection):
+                case Report():
+                    reports_received += 1
+                    if reports_received > self._reports_passed_on:
+                        tune.report(message.metrics, checkpoint=message.checkpoint)
+                        self._reports_passed_on += 1
+                    connection.send(None)  # the trial may go on
+                case CountFrom():
+                    if self._reports_passed_on == 0:
+                        self._actor.set_iteration(message.iteration)
+                case Failed():
+                    raise TrialFailed(message.cause, message.traceback)
+                case Done() | NeedsRay():
+                    return message
+
+    @staticmethod
+    def _receive(connection: Connection) -> FromTrial:
         try:
-            kind, *details = cloudpickle.loads(connection.recv_bytes())
+            message: FromTrial = cloudpickle.loads(connection.recv_bytes())
         except (EOFError, ConnectionError):
             raise TrialFailed("the trial's process died: a crash, or out of memory", "") from None
-        if kind == "report":
-            if (to_drop := to_drop - 1) < 0:
-                tune.report(details[0], checkpoint=details[1])
-                reported[0] += 1
-            connection.send(None)
-        elif kind == "iteration" and not reported[0]:
-            actor.set_iteration(details[0])
-        elif kind == "failed":
-            raise TrialFailed(*details)
-        elif kind in ("done", "needs ray"):
-            return bool(kind == "done")
+        return message
 
 
 def relay(sweep: Sweep, actor: Actor) -> None:
+    """Run one trial in a fork or, if it calls Ray, in a Ray worker."""
     global _seen_to_use_ray
-    order = {
-        "config": _pack_config(actor.config, sweep.cell_names),
-        "context": actor.context,
-        "iteration": actor.iteration,
-        "checkpoint": getattr(tune.get_checkpoint(), "path", None),
-        "environment": {name: os.environ[name] for name in gpus.VISIBLE_DEVICES if name in os.environ},
-        "driver": sweep.driver,
-    }
-    reported = [0]
+    start = Start(
+        config=_pack_config(actor.config, sweep.cell_names),
+        context=actor.context,
+        iteration=actor.iteration,
+        checkpoint=getattr(tune.get_checkpoint(), "path", None),
+        environment={name: os.environ[name] for name in gpus.VISIBLE_DEVICES if name in os.environ},
+        driver=sweep.driver,
+    )
+    conversation = _Conversation(actor, start)
     if not (sweep.uses_ray or _seen_to_use_ray):
         with Client(os.environ[FORK_SERVER]) as connection:
-            if _converse(connection, order, actor, reported):
+            if isinstance(conversation.run(connection), Done):
                 return
     _seen_to_use_ray = True
     with _in_ray_task(sweep) as connection:
-        _converse(connection, order, actor, reported)
+        conversation.run(connection)

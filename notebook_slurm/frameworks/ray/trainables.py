@@ -12,20 +12,24 @@ from typing import Any
 
 from ray import tune
 
+from notebook_slurm.frameworks.ray.work import SweepWork
 from notebook_slurm.payload import trainers
 
 CHECKPOINT_FILE = "checkpoint"
 
 
-def function_of(work: dict[str, Any]) -> Callable[[dict[str, Any]], Any]:
+def function_of(work: SweepWork) -> Callable[[dict[str, Any]], Any]:
     by_form = {"module": _fit_module, "trainer": _fit_ray_trainer}
     return functools.partial(by_form[work["form"]], work) if work["form"] in by_form else work["trainable"]
 
 
 def _reporter(lightning: Any) -> Any:
     class Reporter(lightning.callbacks.Checkpoint):  # type: ignore[misc]
-        """As a Checkpoint it is called after the model's own hooks, which may log. A validation that ends an epoch
-        is reported with the epoch, so that its checkpoint starts the next."""
+        """Reports the metrics and a checkpoint after each validation.
+
+        As a Checkpoint it is called after the model's own hooks, which may log. A validation that ends an epoch is
+        reported with the epoch, so that its checkpoint starts the next.
+        """
 
         is_due = False
 
@@ -48,8 +52,8 @@ def _reporter(lightning: Any) -> Any:
     return Reporter()
 
 
-def _set_apart(arguments: dict[str, Any], trial_id: str) -> None:
-    """All trials get the same callbacks and loggers, and would write over each other."""
+def _give_own_folders(arguments: dict[str, Any], trial_id: str) -> None:
+    """Give a trial's callbacks and loggers folders of their own, since all trials get the same ones."""
     from notebook_slurm.frameworks.lightning import private
 
     for callback in trainers.as_list(arguments.get("callbacks")):
@@ -61,7 +65,7 @@ def _set_apart(arguments: dict[str, Any], trial_id: str) -> None:
 
 
 class _NewHyperparameters:
-    """PBT continues another trial's checkpoint with changed values, which its optimizer state would undo."""
+    """Keeps the values that PBT has changed, which the optimizer's state in the checkpoint would undo."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._numbers = {name: float(value) for name, value in config.items() if isinstance(value, int | float)}
@@ -94,15 +98,15 @@ class _NewHyperparameters:
 
     def as_callback(self, lightning: Any) -> Any:
         return lightning.callbacks.LambdaCallback(
-            **{name: getattr(self, name) for name in dir(self) if name[:3] == "on_"}
+            **{name: getattr(self, name) for name in dir(self) if name.startswith("on_")}
         )
 
 
-def _fit_module(work: dict[str, Any], config: dict[str, Any]) -> None:
+def _fit_module(work: SweepWork, config: dict[str, Any]) -> None:
     lightning = importlib.import_module(work["family"])
     quiet = dict.fromkeys(("enable_progress_bar", "enable_model_summary"), False)
     given = trainers.as_list(work["trainer"].get("callbacks"))
-    _set_apart(work["trainer"], tune.get_context().get_trial_id())
+    _give_own_folders(work["trainer"], tune.get_context().get_trial_id())
     callbacks = [*given, _NewHyperparameters(config).as_callback(lightning), _reporter(lightning)]
     logger = lightning.loggers.CSVLogger(tune.get_context().get_trial_dir(), name="", version="logs")
     trainer = lightning.Trainer(
@@ -113,8 +117,19 @@ def _fit_module(work: dict[str, Any], config: dict[str, Any]) -> None:
     trainer.fit(trainers.build_model(work["trainable"], config), **work["data"], ckpt_path=path)
 
 
-def _fit_ray_trainer(work: dict[str, Any], config: dict[str, Any]) -> None:
-    """Under a name of its own in the trial's folder, where Ray Train finds its checkpoints after a requeue."""
+def _keeping_last_and_best(given: Any, work: SweepWork) -> Any:
+    """Return a CheckpointConfig with a limit, unless the user's has one. Ray Train also keeps the last checkpoint."""
+    if given.num_to_keep is not None:
+        return given
+    limited = copy.copy(given)
+    limited.num_to_keep = 1
+    if given.checkpoint_score_attribute is None and work["metric"]:
+        limited.checkpoint_score_attribute, limited.checkpoint_score_order = work["metric"], work["mode"]
+    return limited
+
+
+def _fit_ray_trainer(work: SweepWork, config: dict[str, Any]) -> None:
+    """Run the trainer in the trial's folder, where Ray Train finds its checkpoints after a requeue."""
     from ray.tune.integration.ray_train import TuneReportCallback
 
     trainer = work["trainable"]
@@ -122,6 +137,7 @@ def _fit_ray_trainer(work: dict[str, Any], config: dict[str, Any]) -> None:
     vars(run_config).pop("storage_context", None)
     run_config.storage_path, run_config.name = tune.get_context().get_trial_dir(), "train"
     run_config.callbacks = [*run_config.callbacks, TuneReportCallback()]
+    run_config.checkpoint_config = _keeping_last_and_best(run_config.checkpoint_config, work)
     loop_config = config.get("train_loop_config", config)
     if loop_config or trainer.train_loop_config is not None:
         trainer.train_loop_config = (trainer.train_loop_config or {}) | loop_config

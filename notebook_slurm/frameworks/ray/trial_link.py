@@ -11,36 +11,40 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from notebook_slurm.frameworks.lightning import takeover
+from notebook_slurm.frameworks.ray.messages import Start
+from notebook_slurm.frameworks.ray.saving.snapshots import SavedFit, SavedTrial
 from notebook_slurm.runtime.wire import Wire
 from notebook_slurm.runtime.worker.gates import Order
 from notebook_slurm.store.folder import whole_file
 
-FOLDER = "interrupted"
+SAVED_FITS_FOLDER = "interrupted"  # in the trial's folder
 
 
-class TrialLine:
+class TrialLink:
+    """Stands in for the worker's link in a trial's fits, so that the sweep's driver orders their saves."""
+
     rank, world_size = 0, 1
 
-    def __init__(self, driver: tuple[str, int, str], context: dict[str, Any], iteration: int, checkpoint: str | None):
-        self.trial_id = context["trial_id"]
-        self.checkpoint_folder = Path(context["trial_dir"], FOLDER)
-        self._wire = Wire(socket.create_connection(driver[:2]))
-        self._wire.send("hello", token=driver[2], role="worker", rank=self.trial_id)
+    def __init__(self, start: Start) -> None:
+        self.trial_id = start.context.trial_id
+        self.checkpoint_folder = Path(start.context.trial_dir, SAVED_FITS_FOLDER)
+        self._wire = Wire(socket.create_connection((start.driver.host, start.driver.port)))
+        self._wire.send("hello", token=start.driver.token, role="worker", rank=self.trial_id)
         messages = iter(self._wire)
         welcome = next(messages)
         self.ordinal: int = welcome["ordinal"]
         self.attempt_number: int = welcome["attempt"]
-        saved = welcome["saved"] or {}
-        self._fits: list[dict[str, Any]] = saved.get("fits", [])  # how each was last saved
-        self._fits_to_pass = len(self._fits)
+        if welcome["saved"]:
+            self.state = msgspec.convert(welcome["saved"], SavedTrial)
+        else:
+            self.state = SavedTrial([], start.iteration, memos={}, score={}, started_from=start.checkpoint)
+        self._fits = self.state.fits
+        self._fits_saved_earlier = len(self._fits)
         self.is_resumed = bool(self._fits)
-        self._index = -1
-        self._memos: dict[str, Any] = saved.get("memos", {})
-        self.iteration: int = saved.get("iteration", iteration)  # how many results it has reported
-        self.score: dict[str, float] = saved.get("score", {})  # the sweep's metric, as last reported
-        # What `tune.get_checkpoint()` gave the first time, so that the function takes the same way again.
-        self.started_from: str | None = saved.get("started_from", checkpoint)
+        self._fit_index = -1  # of the fit that the function has come to
         self.resumes_from: Path | None = None
         self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
 
@@ -52,7 +56,8 @@ class TrialLine:
 
     @property
     def is_catching_up(self) -> bool:
-        return self._index + 1 < self._fits_to_pass
+        """Whether the function has yet to come back to the fit in which it was saved."""
+        return self._fit_index + 1 < self._fits_saved_earlier
 
     def manage_fits(self) -> None:
         takeover.route_fits_through(self._fit)
@@ -68,15 +73,19 @@ class TrialLine:
             Loggers(self, internals)  # it opens the versions that later fits write to
             trainer.fit(model, *args, **kwargs)
             return
-        self._index += 1
-        saved = self._fits[self._index] if self._index < self._fits_to_pass else {}
-        self.resumes_from, self.is_resumed = Path(saved["path"]) if saved else None, bool(saved)
-        if saved.get("has_ended"):
+        self._fit_index += 1
+        saved = self._fits[self._fit_index] if self._fit_index < self._fits_saved_earlier else None
+        self.is_resumed = saved is not None
+        self.resumes_from = Path(saved.path) if saved else None
+        if saved and saved.has_ended:
             managed.load_ended(self, internals, model, *args, **kwargs)
             return
         try:
             conductor = managed.fit(self, internals, None, model, *args, **kwargs)
-            conductor.close_loggers() if conductor.verdict == "exit" else conductor.save_result(for_later_code=True)
+            if conductor.verdict == "exit":
+                conductor.close_loggers()
+            else:
+                conductor.save_result(for_later_code=True)
         finally:
             self._wire.send("looping", looping=False)
         if conductor.verdict == "exit":
@@ -89,37 +98,36 @@ class TrialLine:
         self._wire.send("note", text=f"trial {self.trial_id}: {text}")
 
     def recall(self, key: str) -> Any:
-        return self._memos.get(f"{self._index} {key}")
+        return self.state.memos.get(f"{self._fit_index} {key}")
 
     def remember(self, key: str, value: object) -> None:
-        self._memos[f"{self._index} {key}"] = value
+        self.state.memos[f"{self._fit_index} {key}"] = value
 
     def expected_batch(self) -> str | None:
-        return self._fits[self._index].get("next_batch")
+        return self._fits[self._fit_index].next_batch
 
     def record_next_batch(self, checkpoint: str, digest: str) -> None:
-        if self._fits[self._index :] and self._fits[self._index]["path"].endswith(checkpoint):
-            self._fits[self._index]["next_batch"] = digest
-            self._wire.send("next_batch", fits=self._fits)
+        if self._fit_index < len(self._fits) and self._fits[self._fit_index].path.endswith(checkpoint):
+            self._fits[self._fit_index].next_batch = digest
+            self._wire.send("next_batch", fits=msgspec.to_builtins(self._fits))
 
     def save_order(self) -> Order | None:
         return None if self._orders.empty() else self._orders.get()
 
     def save(self, order: Order, path: Path, write: Callable[[Path], object] | None, **about: Any) -> str:
-        path, error = path.with_name(f"fit{self._index}-{path.name}"), None
+        path, error = path.with_name(f"fit{self._fit_index}-{path.name}"), None
         try:
             path.parent.mkdir(exist_ok=True)
             with whole_file(path) as part:
                 if write is not None:
                     write(part)
             # The one before stays, since the sweep's last checkpoint may name it.
-            kept = {str(path), *(each["path"] for each in self._fits)}
+            kept = {str(path), *(fit.path for fit in self._fits)}
             for old in path.parent.glob("*.ckpt"):
                 if str(old) not in kept:
                     old.unlink()
-            self._fits[self._index :] = [{"path": str(path), "has_ended": order.get("cause") == "result"}]
+            self._fits[self._fit_index :] = [SavedFit(str(path), has_ended=order.get("cause") == "result")]
         except (OSError, RuntimeError) as failure:
             error = str(failure)
-        saved = {"fits": self._fits, "iteration": self.iteration, "memos": self._memos, "score": self.score}
-        self._wire.send("saved", saved=saved | {"started_from": self.started_from}, error=error)
+        self._wire.send("saved", saved=msgspec.to_builtins(self.state), error=error)
         return "exit" if order["waits"] and not error else "continue"

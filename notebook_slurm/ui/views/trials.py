@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from notebook_slurm.store.trials import Trial, Trials
+from notebook_slurm.store.trials import Trial, Trials, TrialState
 
 _ROWS = 30
 _CONFIG_COLUMNS = 6
@@ -18,7 +18,9 @@ class Table:
 
 
 def _short(value: object) -> str:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)[:40]
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)[:40]
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:
@@ -28,28 +30,40 @@ def _flat(config: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def _varied_settings(configs: list[dict[str, Any]]) -> list[str]:
+    """Return the settings that tell the trials apart, or all of them if there is only one trial."""
+    names = dict.fromkeys(name for config in configs for name in config)
+    return [name for name in names if len(configs) == 1 or len({str(config.get(name)) for config in configs}) > 1]
+
+
+def _caption(trials: Trials, best: Trial | None, is_running: bool) -> str:
+    counts = Counter(trial.shown_state(is_running) for trial in trials.each.values())
+    caption = ", ".join(f"{count} {state}" for state, count in counts.items())
+    if best and trials.metric:
+        label = "best so far" if is_running else "best"
+        caption += f" · {label}: {best.id}, {trials.metric} {_short(best.latest(trials.metric))}"
+    return caption
+
+
 def table(trials: Trials, is_running: bool) -> Table:
-    """The best trial, then those that are running, then the rest from better to worse."""
-
-    def state(trial: Trial) -> str:
-        return trial.shown_state(is_running)
-
+    """Return a table with the best trial first, then those that are running, then the rest from better to worse."""
     ranked, everyone = trials.ranked(), list(trials.each.values())
-    in_order = [*ranked[:1], *(trial for trial in everyone if trial.state == "running"), *ranked, *everyone]
-    shown = list({trial.id: trial for trial in in_order}.values())[:_ROWS]
+    best = ranked[0] if ranked else None
+    running = [trial for trial in everyone if trial.state is TrialState.RUNNING]
+    shown = list({trial.id: trial for trial in [*ranked[:1], *running, *ranked, *everyone]}.values())[:_ROWS]
     configs = [_flat(trial.config) for trial in shown]
-    keys = dict.fromkeys(key for config in configs for key in config)
-    varied = [key for key in keys if len({str(config.get(key)) for config in configs}) > 1 or len(shown) == 1]
-    metrics = [trials.metric] if trials.metric else list({name: 0 for trial in shown for name in trial.series})[:2]
+    settings = _varied_settings(configs)[:_CONFIG_COLUMNS]
+    reported = dict.fromkeys(name for trial in shown for name in trial.series)
+    metrics = [trials.metric] if trials.metric else list(reported)[:2]
     rows = [
-        [trial.id + " ★" * (trial in ranked[:1]), state(trial), str(trial.iteration)]
-        + [_short(trial.latest(name)) for name in metrics]
-        + [_short(config.get(key)) for key in varied[:_CONFIG_COLUMNS]]
-        + [trial.cause[:80]]
+        [
+            f"{trial.id} ★" if trial is best else trial.id,
+            trial.shown_state(is_running).value,
+            str(trial.iteration),
+            *(_short(trial.latest(name)) for name in metrics),
+            *(_short(config.get(name)) for name in settings),
+            trial.cause[:80],
+        ]
         for trial, config in zip(shown, configs, strict=True)
     ]
-    caption = ", ".join(f"{count} {name}" for name, count in Counter(map(state, everyone)).items())
-    if ranked and trials.metric:
-        score = _short(ranked[0].latest(trials.metric))
-        caption += f" · best{' so far' * is_running}: {ranked[0].id}, {trials.metric} {score}"
-    return Table(caption, ["trial", "state", "results", *metrics, *varied[:_CONFIG_COLUMNS], ""], rows)
+    return Table(_caption(trials, best, is_running), ["trial", "state", "results", *metrics, *settings, ""], rows)

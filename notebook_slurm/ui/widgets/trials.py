@@ -32,13 +32,14 @@ class TrialTable:
         with self._sweep.tracker.lock:
             trials = self._sweep.read_trials()
             table = views.table(trials, is_running=state == "running")
-            live = tuple(trial.id for trial in trials.each.values() if trial.state in ("running", "pending", "paused"))
-        self._table.value = html_parts.text(table.caption) + html_parts.table(table.titles, table.rows) * bool(
-            table.rows
-        )
+            live = tuple(trial.id for trial in trials.each.values() if not trial.state.has_ended)
+        html = html_parts.text(table.caption)
+        if table.rows:
+            html += html_parts.table(table.titles, table.rows)
+        self._table.value = html
         if self._choice.options != live:
             chosen, self._choice.options = self._choice.value, live
-            # Never slide to another trial under the user's hand.
+            # If the chosen trial has ended, choose none, so that a click cannot stop another one.
             self._choice.value = chosen if chosen in live else None
         self._stop.disabled = state != "running" or self._choice.value is None
         show_if(self._controls, state == "running" and live)

@@ -13,12 +13,13 @@ from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import Options
 from notebook_slurm.config.trial_slots import Slots
 from notebook_slurm.errors import UsageError
+from notebook_slurm.frameworks.ray.work import TrialRequest
 
 _TRAINS_WITH_RAY = re.compile(r"(Torch|DataParallel|XGBoost|LightGBM|Tensorflow)Trainer")
 
 
 def names_in(function: Any, depth: int = 2) -> set[str]:
-    """The global names that a function uses, looking through wrappers such as `with_parameters`."""
+    """Return the global names that a function uses, looking through wrappers such as `with_parameters`."""
     function = getattr(function, "func", function)
     if not inspect.isfunction(function):
         return set()
@@ -29,19 +30,19 @@ def names_in(function: Any, depth: int = 2) -> set[str]:
 
 
 def _own_request(trainable: Any, form: str) -> Any:
-    """A PlacementGroupFactory, a function of the config that returns one, or None."""
+    """Return what the trainable asks for: a PlacementGroupFactory, a function of the config, or None."""
     from notebook_slurm.frameworks.ray import private
 
     if form == "class":
         try:
             return trainable.default_resource_request({})
-        except Exception:  # it depends on the config
+        except Exception:  # the user's method needs a real config, so Tune calls it for each trial
             return trainable.default_resource_request
     return private.resources_of(trainable)
 
 
-def of_trial(trainable: Any, form: str, cpus: float | None, gpus: float | None) -> tuple[dict[str, Any], Any]:
-    """What a trial asks for in numbers, and its own request if numbers cannot stand for that."""
+def of_trial(trainable: Any, form: str, cpus: float | None, gpus: float | None) -> tuple[TrialRequest, Any]:
+    """Return what a trial asks for in numbers, and the trainable's own request if numbers cannot stand for that."""
     from ray.tune import PlacementGroupFactory
 
     if form == "trainer":
@@ -49,18 +50,22 @@ def of_trial(trainable: Any, form: str, cpus: float | None, gpus: float | None) 
         return {"trial_cpus": total.get("CPU", 0), "trial_gpus": total.get("GPU", 0), "spreads": True}, None
     own = _own_request(trainable, form)
     spreads = own is None and any(map(_TRAINS_WITH_RAY.fullmatch, names_in(trainable)))
+    is_overridden = cpus is not None or gpus is not None
     if isinstance(own, PlacementGroupFactory):
-        total, is_plain = own.required_resources, len(own.bundles) == 1 and own.bundles[0].keys() <= {"CPU", "GPU"}
-        own = None if is_plain or cpus is not None or gpus is not None else own
-        cpus, gpus = total.get("CPU") if cpus is None else cpus, total.get("GPU") if gpus is None else gpus
+        total = own.required_resources
+        cpus = total.get("CPU") if cpus is None else cpus
+        gpus = total.get("GPU") if gpus is None else gpus
+        is_only_numbers = len(own.bundles) == 1 and own.bundles[0].keys() <= {"CPU", "GPU"}
+        if is_overridden or is_only_numbers:
+            own = None
         spreads = own is not None and len(own.bundles) > 1
-    elif cpus is not None or gpus is not None:
+    elif is_overridden:
         own = None
     return {"trial_cpus": cpus, "trial_gpus": gpus, "spreads": spreads}, own
 
 
-def allocate(call: Options, asked: dict[str, Any]) -> Options:
-    """The options, with enough CPUs for the trials if none were named."""
+def allocate(call: Options, asked: TrialRequest) -> Options:
+    """Return the sweep's options, with enough CPUs for the trials if the user named none."""
     options = placed(settings.resolve(call))
     if "save_signal" in call or "ckpt_path" in call:
         raise UsageError("A sweep's trials start afresh and save by themselves; leave out save_signal and ckpt_path.")
@@ -69,20 +74,24 @@ def allocate(call: Options, asked: dict[str, Any]) -> Options:
     options = option_rules.combine(options, {"ntasks": None, "save_signal": None})
     layout = plan(options, "tune")
     if not _cpus(options) and not options.get("exclusive"):
-        trials = max(int(layout.gpus_per_node / (asked["trial_gpus"] or 1)), 1)
-        each = (asked["trial_cpus"] or 1) / (layout.nodes if asked["spreads"] else 1)
-        options["cpus_per_task"] = math.ceil(each * (1 if asked["spreads"] else trials))
+        trial_cpus = asked["trial_cpus"] or 1
+        if asked["spreads"]:
+            options["cpus_per_task"] = math.ceil(trial_cpus / layout.nodes)
+        else:
+            trials_per_node = max(int(layout.gpus_per_node / (asked["trial_gpus"] or 1)), 1)
+            options["cpus_per_task"] = math.ceil(trial_cpus * trials_per_node)
     if slots := slots_of(options, asked):
         slots.require_fit()
     return options
 
 
 def _cpus(options: Options) -> int:
+    """Return the CPUs of each node, or 0 if the options leave that to Slurm."""
     cpus: int = options.get("cpus_per_task") or options.get("cpus_per_gpu", 0) * plan(options, "tune").gpus_per_node
     return cpus or (len(os.sched_getaffinity(0)) if options["local"] else 0)
 
 
-def slots_of(options: Options, asked: dict[str, Any]) -> Slots | None:
-    """None if Slurm decides how many CPUs there are."""
+def slots_of(options: Options, asked: TrialRequest) -> Slots | None:
+    """Return how the trials fit into the allocation, or None if Slurm decides how many CPUs there are."""
     layout, cpus = plan(options, "tune"), _cpus(options)
     return Slots.of(layout.nodes, cpus, layout.gpus_per_node, **asked) if cpus else None
