@@ -182,3 +182,13 @@ def test_a_trial_that_resumes_on_another_node_keeps_its_earlier_rows(cluster):
     for rows in (result.metrics_dataframe, pd.read_csv(Path(result.path, "progress.csv"))):
         assert list(rows["training_iteration"]) == [1, 2, 3, 4, 5, 6]
         assert list(rows["hostname"].unique()) == ["n1", "n2"]
+
+
+def test_a_failed_trials_error_is_given_as_text_if_its_class_has_moved(cluster):
+    sweep = ns.tune(lambda config: 1 / config["x"], {"x": tune.grid_search([0, 1])}).wait()
+    [path] = sweep.path.glob("tune/*/error.pkl")
+    as_in_format_2 = path.read_bytes().replace(b"frameworks.ray.relay", b"workloads.tune.relay")
+    assert as_in_format_2 != path.read_bytes()
+    path.write_bytes(as_in_format_2)
+    [error] = sweep.result().errors
+    assert "ZeroDivisionError" in str(error)

@@ -7,8 +7,10 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from ray import tune
 
 import notebook_slurm as ns
 from notebook_slurm.frameworks.ray import private
@@ -63,6 +65,13 @@ def test_a_folder_that_cannot_be_listed_is_not_taken_for_one_without_state(monke
 def test_tunes_own_state_is_used_only_if_it_is_whole_and_has_trials(text, can_resume):
     Path("experiment_state-2030.json").write_text(text)
     assert private.has_saved_trials(Path.cwd()) == can_resume
+
+
+def test_the_checkpoint_that_pbt_may_hand_to_another_trial_is_known():
+    scheduler = tune.schedulers.PopulationBasedTraining(hyperparam_mutations={"lr": [1, 2]})
+    scheduler._trial_state["a"] = SimpleNamespace(last_checkpoint=tune.Checkpoint("/run/tune/a/checkpoint_000003"))
+    controller = private.Controller(SimpleNamespace(_scheduler_alg=scheduler))
+    assert controller.checkpoints_held_by_scheduler() == ["/run/tune/a/checkpoint_000003"]
 
 
 def test_rows_that_will_be_reported_again_and_half_a_row_are_not_carried_over():
