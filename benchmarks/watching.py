@@ -1,6 +1,6 @@
 """What watching costs a login node, through the magics in a real kernel.
 
-python -m benchmarks.watching [queries] [panel] [large] [many]
+python -m benchmarks.watching [queries] [panel] [large] [many] [reading]
 """
 
 import os
@@ -10,12 +10,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import pandas as pd
 import psutil
 
 import notebook_slurm as ns
 from benchmarks.common import on_cluster, report, timed
 from notebook_slurm import job
-from notebook_slurm.store import lines
+from notebook_slurm.store.metrics import Metrics, ProgressReport, Series, columns, journal
+from notebook_slurm.store.metrics.frame import to_frame
+from notebook_slurm.store.metrics.outlines import saved_outlines
+from notebook_slurm.store.metrics.tables import tables_of
 from tests.support import cluster as clusters
 from tests.support.cluster import sh, until
 from tests.support.folders import released_copy
@@ -110,18 +114,19 @@ def seconds_until_shown(cell, *signs):
     return took
 
 
+def line_of_one_step(step):
+    """Return what a step of 0.2 s or more adds to the journal, which is the slowest form to read."""
+    series = Series.from_logged([step], [1 / (step + 9) + step % 7 / 99])
+    tables = tables_of((name, series) for name in ("loss", "norm", "lr"))
+    return journal.encode(journal.Line(time.time(), ProgressReport(step), tables=tables))
+
+
 def large(cluster):
     def work():
-        # A line of the metrics file for each row, as slow steps give: the slowest to read.
         from notebook_slurm.runtime.worker import link
 
         for start in range(0, 1_000_000, 1000):
-            rows = (
-                {"time": time.time(), "progress": {"step": step}}
-                | {"series": {name: [[step, 1 / (step + 9) + step % 7 / 99]] for name in ("loss", "norm", "lr")}}
-                for step in range(start, start + 1000)
-            )
-            lines.append(link.current.folder.metrics, *rows)
+            journal.append(link.current.folder.metrics, b"".join(map(line_of_one_step, range(start, start + 1000))))
             os.write(1, (b"x" * 99 + b"\n") * 10_000)
             time.sleep(0.02)
         job.log(step=1_000_000, loss=0)
@@ -130,13 +135,35 @@ def large(cluster):
     run = ns.submit(work).wait()
     show = f"%slurm_attach {run.id}", "<svg", "the last line"
     report("a 1 GB log and a million rows", [seconds_until_shown(*show) for _ in range(5)], target="under 2 s")
-    run.tracker.folder.outlines.unlink()
-    report("the same from format 1, the first time", [seconds_until_shown(*show)])
+    saved_outlines(run.tracker.folder).unlink()
+    columns.beside(run.tracker.folder.metrics).unlink()
+    report("the same from the journal alone", [seconds_until_shown(*show)])
     from notebook_slurm.ui.views import logs
 
     began = time.monotonic()
     assert logs.search(run.tracker.history, "The last", None)[0] == 1
     report("searching that log", [time.monotonic() - began])
+    shutil.rmtree(run.path)
+
+
+def reading(cluster):
+    def work(names):
+        for step in range(1_000_000):
+            job.log(**{f"metric_{number}": 1 / (step + 9) + (step + number) % 7 / 99 for number in range(names)})
+
+    def read_anew():
+        metrics = Metrics(run.tracker.folder.metrics, Series)
+        metrics.refresh()
+        return to_frame(metrics.series)
+
+    run = ns.submit(work, 3).wait()
+    run.metrics.to_csv("metrics.csv", index=False)
+    report("pandas reads three million values from CSV", [timed(lambda: pd.read_csv("metrics.csv")) for _ in range(5)])
+    report("run.metrics reads them", [timed(read_anew) for _ in range(5)], target="half of that")
+    shutil.rmtree(run.path)
+    run = ns.submit(work, 20).wait()
+    shown = [seconds_until_shown(f"%slurm_attach {run.id}", "<svg") for _ in range(5)]
+    report("a million steps of 20 metrics in the panel", shown, target="under 1 s")
     shutil.rmtree(run.path)
 
 
@@ -155,5 +182,5 @@ def many(cluster):
 
 if __name__ == "__main__":
     with on_cluster() as cluster:
-        for name in sys.argv[1:] or ["queries", "panel", "large", "many"]:
+        for name in sys.argv[1:] or ["queries", "panel", "large", "many", "reading"]:
             globals()[name](cluster)

@@ -1,7 +1,6 @@
 """The run folder's files, and what is made of them."""
 
 import json
-import math
 import os
 import shutil
 import sys
@@ -17,7 +16,6 @@ from notebook_slurm.store import lines, states, usage
 from notebook_slurm.store.displays import Displays
 from notebook_slurm.store.folder import FORMAT, RunFolder
 from notebook_slurm.store.history import History
-from notebook_slurm.store.metrics import Metrics, MetricsWriter, Series
 from notebook_slurm.store.states import JobView
 from notebook_slurm.ui.cli import main
 from tests.support.folders import FORMATS, released_copy
@@ -123,15 +121,3 @@ def test_a_torn_line_loses_only_itself():
     assert follower.records() == [{"a": 1}]
     lines.append(path, {"c": 3})
     assert follower.records() == [{"c": 3}]
-
-
-def test_metrics_keep_one_value_a_step_across_a_rewind():
-    writer, reader = MetricsWriter(Path("metrics").absolute()), Metrics(Path("metrics"), Series)
-    for step in (1, 2, 3, 4):
-        writer.add(step, {"loss": step})
-    writer.rewind(2)
-    writer.add(2, {"loss": 20})
-    writer.add(3, {"loss": math.inf})
-    writer.flush()
-    reader.refresh()
-    assert (list(reader.series["loss"].steps), list(reader.series["loss"].values)) == ([1, 2, 3], [1, 20, math.inf])

@@ -1,5 +1,6 @@
 """What a run looks like, with no job and no browser."""
 
+import errno
 import math
 import os
 import re
@@ -13,10 +14,14 @@ import notebook_slurm as ns
 from notebook_slurm.store import displays, lines
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import History
-from notebook_slurm.store.metrics import Progress
-from notebook_slurm.store.outlines import Outline, Outlines
+from notebook_slurm.store.metrics import Progress, Series
+from notebook_slurm.store.metrics.indexing import Indexer
+from notebook_slurm.store.metrics.outlines import Outlines, saved_outlines
+from notebook_slurm.store.metrics.thinning import Outline
 from notebook_slurm.ui.views import charts, curves, logs
 from notebook_slurm.ui.views.pending_reasons import in_plain_words
+from notebook_slurm.ui.widgets import plots
+from tests.support.cluster import until
 from tests.support.folders import released_copy
 
 
@@ -31,16 +36,19 @@ def log_rows(folder, steps, value=float):
 
 
 def outline_of(values):
+    """Thin the values a thousand at a time, as a run's outline is."""
     outline = Outline()
-    for step, value in enumerate(values):
-        outline.put(step, float(value))
+    for start in range(0, len(values), 1000):
+        part = values[start : start + 1000]
+        outline.merge(Series.from_logged(range(start, start + len(part)), part))
+        outline = outline.thinned()
     return outline
 
 
 def test_thinning_keeps_spikes_gaps_and_the_mean():
     values = np.random.default_rng(0).exponential(size=100_003)
     values[[777, 50_000, 50_001, 90_001]] = 99, np.nan, 77, -9
-    steps, kept, means, counts = np.array(outline_of(values).points).T
+    steps, kept, means, counts = np.array(outline_of(values).columns)
     assert len(steps) < 1600
     assert {0, 777, 50_000, 50_001, 90_001, 100_002} <= set(steps)
     np.testing.assert_array_equal(kept, values[steps.astype(int)])
@@ -57,14 +65,17 @@ def test_outlines_take_flat_memory_and_spare_the_next_reader_the_file(folder):
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[2] - held[0] < 200_000
+    Indexer(folder).catch_up()
     lines.append(folder.metrics, {"rewind": 40_000})
     later = Outlines(folder)
-    assert folder.metrics.stat().st_size - later.file.offset <= 1 << 20
+    assert later.load()
+    assert folder.metrics.stat().st_size - later.offset <= 1 << 20
     later.refresh()
-    points = later.series["x"].points
+    points = later.series["x"]
     assert 39_500 < points[-1][0] <= 40_000
     assert max(points, key=lambda point: point[1])[:2] == (100, 1e6)
     lines.append(folder.metrics, {"series": {"x": [[50_000, None]]}})
+    saved_outlines(folder).write_text('{"offset": 5')
     folder.outlines.write_text('{"offset": 5')
     assert ns.attach("net").latest()["x"] == 1
 
@@ -87,7 +98,7 @@ def test_progress_is_read_from_the_end(folder):
     "values", [[1], [0, 0], [-1, -2], [math.nan] * 40, [1e308, -1e308, 1e-320], [1, math.inf, 3] * 20, [5, 5 + 1e-15]]
 )
 def test_any_values_are_drawn(values, look):
-    chart = curves.Chart("<b>$^$", [curves.Line("<i>损失", outline_of(values).points, "#123456")])
+    chart = curves.Chart("<b>$^$", [curves.Line("<i>损失", outline_of(values), "#123456")])
     html = charts.to_html([chart], look)
     assert "scale(0.08 -0.08)" in html  # the ticks' labels
     assert "&lt;b&gt;$^$" in html
@@ -99,6 +110,20 @@ def test_training_and_validation_share_a_chart_with_marks(folder):
     loss, *_ = ns.attach("net").charts()
     assert [line.label for line in loss.lines] == ["train_loss_step", "train_loss_epoch", "val_loss"]
     assert (loss.checkpoints, loss.requeues) == ([4], [4])
+
+
+def test_a_finished_runs_charts_are_drawn_once_the_disk_answers_again(folder, monkeypatch):
+    monkeypatch.setattr(plots, "_RETRY_SECONDS", 0)
+    failures = [OSError(errno.EIO, "Input/output error")]
+
+    def read_charts():
+        if failures:
+            raise failures.pop()
+        return ns.attach("net").charts()
+
+    shown = plots.Plots(read_charts, wake=lambda *_: None)
+    until(lambda: not shown.draw("the only version", is_live=False))
+    assert "<svg" in shown.widget.children[-1].value
 
 
 def write_log(folder, data):

@@ -1,24 +1,30 @@
-"""Keeps the outlines of a run's metrics up to date while it runs."""
+"""Keeps a run's metrics quick to read while it runs."""
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
+from notebook_slurm.errors import warn
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.outlines import Outlines
+from notebook_slurm.store.metrics.indexing import Indexer, TooLarge
 
-_FIRST_SECONDS = 1
+_POLL_SECONDS = 1
 
 
-def keep_outlines(folder: RunFolder) -> None:
-    """So that whoever attaches later need not read every metric that was logged."""
+def keep_outlines(folder: RunFolder, note: Callable[[str], None] = warn) -> None:
+    """Start a thread that writes the metrics' outlines and columns. If it must stop, it says so through `note`."""
 
-    def keep_reading() -> None:
-        time.sleep(_FIRST_SECONDS)
-        outlines = Outlines(folder)
+    def keep_indexing() -> None:
+        indexer = Indexer(folder)
         while True:
+            time.sleep(_POLL_SECONDS)
+            # A failing disk loses nothing here: readers turn to the journal, and the next round tries again.
             with suppress(OSError):
-                outlines.refresh()
-            time.sleep(_FIRST_SECONDS)
+                try:
+                    indexer.catch_up()
+                except TooLarge as reason:
+                    note(f"The metrics are all kept, but will be slow to open, because {reason}.")
+                    return
 
-    threading.Thread(target=keep_reading, name="outlines", daemon=True).start()
+    threading.Thread(target=keep_indexing, name="outlines", daemon=True).start()

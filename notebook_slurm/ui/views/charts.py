@@ -17,7 +17,6 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
-from notebook_slurm.store.outlines import thin
 from notebook_slurm.ui.views.curves import Chart, Line
 
 _COLUMNS = 3
@@ -32,12 +31,17 @@ Array = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Look:
+    """How the user has chosen to see the charts."""
+
     smoothing: float = 0
     log_scale: bool = False
 
 
 def smoothed(means: Array, counts: Array, smoothing: float) -> Array:
-    """A moving average with no bias towards zero. A long curve is smoothed as if it had a thousand points."""
+    """Return a moving average with no bias towards zero.
+
+    Each mean stands for its count of values. A long curve is smoothed as if it had a thousand points.
+    """
     decays = smoothing ** (counts / max(counts.sum() / 1000, 1))
     total = weight = 0.0
     result = []
@@ -49,7 +53,7 @@ def smoothed(means: Array, counts: Array, smoothing: float) -> Array:
 
 
 def _draw_line(axes: Axes, line: Line, look: Look) -> Line2D:
-    steps, values, means, counts = np.array(thin(line.points), dtype=float).reshape(-1, 4).T
+    steps, values, means, counts = np.array(line.points.thinned().columns, dtype=float)
     is_finite, is_short = np.isfinite(values), len(steps) <= _FEW_POINTS
     values = np.where(is_finite, values.clip(-_LARGEST, _LARGEST), np.nan)
     if not is_finite.all():
@@ -93,12 +97,13 @@ def _draw(axes: Axes, chart: Chart, look: Look) -> list[Line2D]:
 
 
 def _set_limits(axes: Axes, chart: Chart, values: Array, is_log: bool) -> None:
-    ends = [line.points[end][0] for line in chart.lines if line.points for end in (0, -1)] or [0]
+    ends = [line.points[end].step for line in chart.lines if line.points for end in (0, -1)] or [0]
     margin = (max(ends) - min(ends)) * 0.03 or 1
     axes.set_xlim(min(ends) - margin, max(ends) + margin)
     scaled = np.log10(values) if is_log else values
     low, high = (scaled.min(), scaled.max()) if len(scaled) else (0, 1)
-    margin = max((high - low) * 0.07, abs(high) * 1e-6) if high > low else abs(high) * 0.1 or 1
+    is_flat = high == low
+    margin = (abs(high) * 0.1 or 1) if is_flat else max((high - low) * 0.07, abs(high) * 1e-6)
     axes.set_ylim(1, 2)  # valid on both scales, while the scale changes
     if axes.get_yscale() != (scale := "log" if is_log else "linear"):
         axes.set_yscale(scale, **({"nonpositive": "mask"} if is_log else {}))
@@ -125,6 +130,7 @@ def _style(axes: Axes) -> Axes:
 
 
 def figure(charts: list[Chart]) -> Figure:
+    """Return a matplotlib figure with the charts in a grid."""
     columns = min(max(len(charts), 1), _COLUMNS)
     rows = max(math.ceil(len(charts) / columns), 1)
     result = Figure(figsize=(max(3.6 * columns, 6), 2.5 * rows), layout="constrained")
@@ -141,8 +147,8 @@ def figure(charts: list[Chart]) -> Figure:
 
 
 @functools.cache
-def _easel(width: float) -> Axes:
-    """Kept, because making axes takes longer than drawing on them."""
+def _reusable_axes(width: float) -> Axes:
+    """Return the same axes each time, because making them takes longer than drawing on them."""
     page = Figure(figsize=(width, 2))
     FigureCanvasSVG(page)
     page.patch.set_visible(False)
@@ -152,7 +158,7 @@ def _easel(width: float) -> Axes:
 def _svg(chart: Chart, look: Look, width: float) -> str:
     output = io.StringIO()
     with _drawing:
-        axes = _easel(width)
+        axes = _reusable_axes(width)
         try:
             _draw(axes, chart, look)
             axes.figure.canvas.print_svg(output)  # type: ignore[attr-defined]
@@ -167,22 +173,29 @@ def _svg(chart: Chart, look: Look, width: float) -> str:
 
 def _legend(chart: Chart) -> str:
     def entry(sign: str, colour: str, text: str, value: str = "") -> str:
-        return f'<span><i style="color:{colour}">{sign}</i> {escape(text)}{value and f" <b>{value}</b>"}</span>'
+        shown_value = f" <b>{value}</b>" if value else ""
+        return f'<span><i style="color:{colour}">{sign}</i> {escape(text)}{shown_value}</span>'
 
     named = [line for line in chart.lines if line.label and line.points][:_LEGEND_ENTRIES]
     entries = [
-        entry("┅" if line.is_dashed else "━", line.colour, line.label, f"{line.points[-1][1]:.4g}") for line in named
+        entry("┅" if line.is_dashed else "━", line.colour, line.label, f"{line.points[-1].value:.4g}") for line in named
     ]
-    if not all(math.isfinite(point[1]) for line in chart.lines for point in line.points):
+    if not all(math.isfinite(value) for line in chart.lines for value in line.points.values):
         entries.append(entry("✕", _NAN, "NaN or infinite"))
-    entries += [entry("▲", _CHECKPOINT, "checkpoint")] * bool(chart.checkpoints)
-    entries += [entry("┊", _REQUEUE, "requeue")] * bool(chart.requeues)
-    entries += [entry("┊", _FORK, "fork")] * bool(chart.forks)
+    if chart.checkpoints:
+        entries.append(entry("▲", _CHECKPOINT, "checkpoint"))
+    if chart.requeues:
+        entries.append(entry("┊", _REQUEUE, "requeue"))
+    if chart.forks:
+        entries.append(entry("┊", _FORK, "fork"))
     return f'<div class="nbslurm-legend">{"".join(entries)}</div>'
 
 
 def to_html(charts: list[Chart], look: Look, columns: int = _COLUMNS) -> str:
-    """Titles and legends are HTML, so they stay text, in any script. The charts wrap in a narrow window."""
+    """Return the charts as HTML that wraps in a narrow window.
+
+    Titles and legends are text outside the SVG, so the browser can show them in any alphabet.
+    """
     width = {1: 6.6, 2: 4.6}.get(len(charts), 3.1) if columns > 1 else 3.1
     cells = (
         f"<figure><figcaption>{escape(chart.title)}</figcaption>{_svg(chart, look, width)}{_legend(chart)}</figure>"

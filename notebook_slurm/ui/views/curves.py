@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from notebook_slurm.store.history import History
-from notebook_slurm.store.outlines import Outlines, Point, thin
+from notebook_slurm.store.metrics.outlines import Outlines
+from notebook_slurm.store.metrics.thinning import Outline
 from notebook_slurm.store.trials import Trials
 
 COLOURS = ("#2f7ed8", "#e8562a", "#2ca05a", "#9467bd", "#b8860b", "#17a2b8", "#d6569c", "#7f7f7f")
@@ -16,16 +17,20 @@ _HELD_OUT = re.compile(r"^(val(id(ation)?)?|eval|test)[_/.-]|[_/.-](val|test)$")
 
 @dataclass(frozen=True)
 class Line:
-    label: str  # those with none are left out of the legend
-    points: list[Point]
+    """One curve in a chart."""
+
+    label: str  # a line with an empty label is left out of the legend
+    points: Outline
     colour: str
     is_dashed: bool = False
-    is_faint: bool = False  # one of many
-    is_behind: bool = False  # another line has its colour
+    is_faint: bool = False  # it is background, such as a trial that is not the best
+    is_behind: bool = False  # it is drawn paler than the validation curve that has the same colour
 
 
 @dataclass(frozen=True)
 class Chart:
+    """Lines that share their axes, and the steps at which events are marked."""
+
     title: str
     lines: list[Line]
     checkpoints: list[int] = field(default_factory=list)
@@ -34,33 +39,39 @@ class Chart:
 
 
 def of_run(history: History, outlines: Outlines) -> list[Chart]:
-    """A copy that can be drawn without a lock. `train_loss` and `val_loss` share a chart, and loss comes first."""
+    """Return a run's charts, losses first. Metrics such as `train_loss` and `val_loss` share a chart.
+
+    The points are copied, so the charts can be drawn while the outlines take in more.
+    """
     grouped: dict[str, list[Line]] = {}
     in_order = sorted(outlines.series, key=lambda name: ("loss" not in name.lower(), bool(_HELD_OUT.search(name))))
     for name in in_order:
-        if (points := outlines.series[name].points) and name != "step":
+        if (outline := outlines.series[name]) and name != "step":
             lines = grouped.setdefault(_STAGE.sub("", _STAGE.sub("", name)) or name, [])
-            lines.append(Line(name, list(points), COLOURS[len(lines) % len(COLOURS)]))
+            lines.append(Line(name, Outline(outline.columns), COLOURS[len(lines) % len(COLOURS)]))
     checkpoints = [each.step for each in history.checkpoints.values() if each.resumable]
     requeues = [attempt.resumes_step for attempt in history.attempts if attempt.resumes]
     return [Chart(title, lines, checkpoints, requeues) for title, lines in grouped.items()]
 
 
 def of_trials(trials: Trials) -> list[Chart]:
-    """A chart for each metric, the sweep's own first, with a line for each trial."""
+    """Return a chart for each metric, the sweep's own first, with a line for each trial."""
     grouped: dict[str, list[Line]] = {trials.metric: []} if trials.metric else {}
     ranked = trials.ranked()
-    for trial in list({trial.id: trial for trial in [*ranked, *trials.each.values()]}.values())[:_MOST_TRIALS]:
-        is_best = bool(ranked) and trial is ranked[0]
+    best_first = {trial.id: trial for trial in [*ranked, *trials.each.values()]}
+    for trial in list(best_first.values())[:_MOST_TRIALS]:
         for name, series in trial.series.items():
-            points = thin([(step, value, value, 1) for step, value in zip(series.steps, series.values, strict=True)])
-            line = Line(f"best: {trial.id}" * is_best, points, COLOURS[is_best], is_faint=not is_best)
+            points = Outline.of(series).thinned()
+            if ranked and trial is ranked[0]:
+                line = Line(f"best: {trial.id}", points, COLOURS[1])
+            else:
+                line = Line("", points, COLOURS[0], is_faint=True)
             grouped.setdefault(name, []).append(line)
     return [Chart(title, lines) for title, lines in grouped.items() if lines]
 
 
 def branched(own: list[Chart], parent_id: str, parents: list[Chart], step: int) -> list[Chart]:
-    """A fork's charts, with its parent's curves in grey behind them."""
+    """Return a fork's charts, with its parent's curves in grey behind them."""
     charts = {chart.title: chart for chart in own}
     for parent in parents:
         chart = charts.get(parent.title, Chart(parent.title, []))
@@ -71,7 +82,10 @@ def branched(own: list[Chart], parent_id: str, parents: list[Chart], step: int) 
 
 
 def overlaid(charts_by_run: Mapping[str, list[Chart]]) -> list[Chart]:
-    """A colour for each run. Where a chart also has training curves, those of validation are dashed."""
+    """Return charts that compare runs, with a colour for each run.
+
+    Where a chart also has training curves, the validation curves are dashed.
+    """
     grouped: dict[str, list[Line]] = {}
     for place, (run, charts) in enumerate(charts_by_run.items()):
         for chart in charts:

@@ -1,28 +1,38 @@
 """The charts, with the choice of metrics, smoothing and scale."""
 
+import time
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import ipywidgets as widgets
 
 from notebook_slurm.throttle import Throttle
+from notebook_slurm.ui.views import html_parts
 from notebook_slurm.ui.views.curves import Chart
 from notebook_slurm.ui.widgets.parts import Background, Wake, replace_children, row, show_if
 
-_AT_FIRST = 3
-_CHIPS = 12
+_SHOWN_AT_FIRST = 3
+_MOST_CHIPS = 12  # the small buttons that show or hide a chart
+_RETRY_SECONDS = 2
+
+
+class _Drawing(NamedTuple):
+    shown_by_default: dict[str, bool]  # by the title of every chart, drawn or not
+    html: str
 
 
 class Plots:
-    _live: ClassVar[set["Plots"]] = set()  # they share one budget
+    """The charts of a panel, which are drawn on a thread of their own."""
+
+    _live: ClassVar[set["Plots"]] = set()  # those that show a live run, and so share one budget of CPU time
 
     def __init__(self, charts: Callable[[], list[Chart]], wake: Wake) -> None:
         self._charts, self._wake = charts, wake
-        self._pace = Throttle(seconds=1, share=0.02)
+        self._throttle = Throttle(seconds=1, share=0.02)
         self._drawn_for: object = None
         self._choices: dict[str, bool] = {}
         self._chips: dict[str, Any] = {}
-        self._drawing = Background[tuple[dict[str, bool], str]](({}, ""))
+        self._drawing = Background(_Drawing({}, ""))
         self._filter = widgets.Text(placeholder="Find a metric")
         self._smoothing = widgets.FloatSlider(max=0.99, step=0.01, readout=False, description="smoothing")
         self._log_scale = widgets.ToggleButton(description="log scale").add_class("nbslurm-chip")
@@ -36,7 +46,7 @@ class Plots:
 
     def _changed(self, *_: object) -> None:
         self._drawn_for = None
-        self._pace.hurry()
+        self._throttle.hurry()
         self._wake()
 
     def _chip(self, title: str) -> Any:
@@ -50,38 +60,51 @@ class Plots:
         return chip
 
     def _is_shown(self, title: str) -> bool:
-        return self._choices.get(title, self._drawing.value[0].get(title, False))
+        return self._choices.get(title, self._drawing.value.shown_by_default.get(title, False))
 
-    def _render(self) -> tuple[dict[str, bool], str]:
-        """Each title with whether it is among the first, and the HTML."""
-        if not (everything := self._charts()):
-            return {}, ""
+    def _render(self) -> _Drawing:
+        try:
+            everything = self._charts()
+        except OSError as error:
+            # A finished run's version never changes, so nothing else would have it drawn again.
+            time.sleep(_RETRY_SECONDS)
+            self._drawn_for = None
+            if self._drawing.value.shown_by_default:
+                return self._drawing.value
+            return _Drawing({}, html_parts.text(f"The metrics cannot be read just now: {error}", "error"))
+        if not everything:
+            return _Drawing({}, "")
         from notebook_slurm.ui.views import charts
 
-        with self._pace.turn(sharers=max(len(self._live), 1)):
-            are_first = {chart.title: place < _AT_FIRST for place, chart in enumerate(everything)}
-            chosen = [chart for chart in everything if self._choices.get(chart.title, are_first[chart.title])]
-            return are_first, charts.to_html(chosen, charts.Look(self._smoothing.value, self._log_scale.value))
+        with self._throttle.turn(sharers=max(len(self._live), 1)):
+            by_default = {chart.title: place < _SHOWN_AT_FIRST for place, chart in enumerate(everything)}
+            chosen = [chart for chart in everything if self._choices.get(chart.title, by_default[chart.title])]
+            look = charts.Look(self._smoothing.value, self._log_scale.value)
+            return _Drawing(by_default, charts.to_html(chosen, look))
 
     def draw(self, version: object, is_live: bool) -> bool:
-        """Returns whether there is more to do."""
-        (self._live.add if is_live else self._live.discard)(self)
+        """Show the last drawing, and begin another if `version` has changed. Return whether one is under way."""
+        if is_live:
+            self._live.add(self)
+        else:
+            self._live.discard(self)
         if self._drawing.is_busy:
             return True
         titles, self._html.value = self._drawing.value
         found = [title for title in titles if self._filter.value.lower() in title.lower()]
-        replace_children(self._chip_row, self._chips, found[:_CHIPS], self._chip)
+        replace_children(self._chip_row, self._chips, found[:_MOST_CHIPS], self._chip)
         for title, chip in self._chips.items():
             chip.value = self._is_shown(title)
         self._filter.placeholder = f"Find among {len(titles)} metrics"
-        show_if(self._filter, len(titles) > _CHIPS)
+        show_if(self._filter, len(titles) > _MOST_CHIPS)
         show_if(self._chip_row, len(titles) > 1)
         show_if(self._tools, titles)
-        if version == self._drawn_for or (is_live and self._pace.wait):
+        if version == self._drawn_for or (is_live and self._throttle.wait):
             return False
         self._drawn_for = version
-        self._drawing.start(self._render, on_error=lambda message: ({}, message))
+        self._drawing.start(self._render, on_error=lambda message: _Drawing({}, message))
         return True
 
     def hurry(self) -> None:
-        self._pace.hurry()
+        """Let the next drawing begin at once."""
+        self._throttle.hurry()
