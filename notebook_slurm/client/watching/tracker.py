@@ -16,7 +16,7 @@ from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import History
 from notebook_slurm.store.lines import Follower
 from notebook_slurm.store.metrics import Metrics, Progress, Series
-from notebook_slurm.store.outlines import Outlines
+from notebook_slurm.store.metrics.outlines import Outlines
 from notebook_slurm.store.states import JobView, Status
 
 _LONGEST_REQUEUE_HOLD = 600
