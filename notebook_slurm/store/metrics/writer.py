@@ -1,7 +1,9 @@
 """Takes the values that rank 0 logs, and appends them to the journal from a thread of its own."""
 
+import operator
 import threading
 import time
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -144,7 +146,18 @@ class MetricsWriter:
 
 
 def _columns_of(rows: list[_Row]) -> dict[str, Series]:
-    floats = iter(tensors.as_floats([value for _, values in rows for value in values.values()]))
+    """Return the rows' values by name."""
+    floats = tensors.as_floats([value for _, values in rows for value in values.values()])
+    steps = [step for step, _ in rows]
+    layouts = {tuple(values) for _, values in rows}
+    if len(layouts) == 1 and all(map(operator.lt, steps, steps[1:])):
+        # Usually each step logs the same names, and then every column is a slice.
+        names, shared_steps, table = layouts.pop(), array("q", steps), array("d", floats)
+        return {name: Series(shared_steps, table[place :: len(names)]) for place, name in enumerate(names)}
+    return _columns_of_unlike_rows(rows, iter(floats))
+
+
+def _columns_of_unlike_rows(rows: list[_Row], floats: Iterator[float]) -> dict[str, Series]:
     logged: defaultdict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
     for step, row in rows:
         for name, value in zip(row, floats, strict=False):
@@ -159,9 +172,7 @@ def _split_into_lines(columns: dict[str, Series]) -> Iterator[tuple[list[Table],
     pieces: list[tuple[str, Series]] = []
     value_count = 0
     for name, series in columns.items():
-        for start in range(0, len(series.steps), _VALUES_IN_A_LINE):
-            part = slice(start, start + _VALUES_IN_A_LINE)
-            piece = Series(series.steps[part], series.values[part])
+        for piece in _pieces_of(series):
             pieces.append((name, piece))
             value_count += len(piece.steps)
             if value_count >= _VALUES_IN_A_LINE or len(pieces) >= _NAMES_IN_A_LINE:
@@ -169,3 +180,10 @@ def _split_into_lines(columns: dict[str, Series]) -> Iterator[tuple[list[Table],
                 pieces, value_count = [], 0
     if pieces:
         yield tables_of(pieces), value_count
+
+
+def _pieces_of(series: Series) -> list[Series]:
+    if len(series.steps) <= _VALUES_IN_A_LINE:
+        return [series]
+    parts = (slice(start, start + _VALUES_IN_A_LINE) for start in range(0, len(series.steps), _VALUES_IN_A_LINE))
+    return [Series(series.steps[part], series.values[part]) for part in parts]

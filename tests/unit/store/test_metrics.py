@@ -150,6 +150,13 @@ def test_every_reader_agrees_with_what_was_logged_in_any_order_and_format(small_
         assert contents(reader) == by_name
 
 
+def test_a_column_that_is_too_long_for_one_line_is_read_back_whole(folder, writer):
+    for step in range(70_000):
+        writer.add(step, {"loss": float(step)})
+    writer.flush()
+    assert read(folder) == logged(range(70_000))
+
+
 def test_a_resumed_run_of_format_2_has_its_old_values_and_its_new_ones():
     folder = RunFolder(released_copy(format=2))
     run = ns.attach("net-0001")
