@@ -92,20 +92,15 @@ class Run:
     @property
     def metrics(self) -> pd.DataFrame:
         """A row per step, with `step` and a column per metric."""
-        import numpy as np
-        import pandas as pd
+        from notebook_slurm.store.metrics.frame import to_frame
 
         with self.tracker.metrics() as metrics:
-            columns = {
-                "step (logged)" if name == "step" else name: pd.Series(np.array(series.values), np.array(series.steps))
-                for name, series in metrics.series.items()
-            }
-        return pd.DataFrame(columns).sort_index().rename_axis("step").reset_index()
+            return to_frame(metrics.series)
 
     def latest(self) -> dict[str, float]:
         """The last value of each metric."""
         with self.tracker.outlines() as outlines:
-            return {name: outline.points[-1][1] for name, outline in outlines.series.items() if outline.points}
+            return outlines.latest()
 
     def summary(self) -> summaries.Summary:
         """What the panel and `nbslurm show` say of the run."""
