@@ -24,7 +24,7 @@ from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import StoredHistory
 from notebook_slurm.store.lines import Follower
 from notebook_slurm.store.metrics import Metrics, Progress, Series
-from notebook_slurm.store.outlines import Outlines
+from notebook_slurm.store.metrics.outlines import Outlines
 
 _SUSPECT_SECONDS = 60
 _DELETED = Status(
