@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import on_cluster, report
-from benchmarks.waiting import OURS, THEIRS, prepared_kernel, seconds_to_first_step
+from benchmarks.waiting import OWN_OPTIONS, THEIRS, prepared_kernel, seconds_to_first_step
 from tests.support.cluster import sh, until
 
 IN_A_CELL = "%%slurm\nL.Trainer(max_epochs=1, **quiet).fit(model, dm)"
@@ -42,7 +42,7 @@ def start(cluster):
     kernel.run("import notebook_slurm as ns")
     theirs = sample(THEIRS.format(1), 10)
     kernel.run("%slurm_session start --wait")
-    for what, cell in (("%slurm_fit", OURS.format(1)), ("%%slurm", IN_A_CELL)):
+    for what, cell in (("%slurm_fit", OWN_OPTIONS.format(1)), ("%%slurm", IN_A_CELL)):
         report(f"{what} to first step in a session", sample(cell, 15), theirs, target="ratio at most 0.067")
     kernel.run("def timed():\n    began = time.time()\n    ns.submit(abs, -1).result()\n    return time.time() - began")
     report("ns.submit to its result in a session", [kernel.value("timed()") for _ in range(15)])
@@ -98,7 +98,7 @@ def data(cluster):
             peak = int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
             return time.monotonic() - began, (peak - before) / 1e6, (process.io_counters().write_chars - written) / 1e6
 
-        ours = [measured(OURS.format(1) + " --hold") for _ in range(4)]
+        ours = [measured(OWN_OPTIONS.format(1) + " --hold") for _ in range(4)]
         theirs = [measured(PEERS) for _ in range(3)]
         report(f"{shape}: first submit", [ours[0][0]], [theirs[0][0]])
         report(f"{shape}: second submit", *([each[0] for each in side] for side in (ours[1:], theirs)), target="0.5")

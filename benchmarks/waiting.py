@@ -26,7 +26,7 @@ class Stamped(Net):
 model = Stamped(Config(), Twice())
 quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
 """
-OURS = "run = %slurm_fit model dm quiet --max-epochs {}"
+OWN_OPTIONS = "run = %slurm_fit model dm quiet --max-epochs {}"
 THEIRS = "job = by_hand(lambda: L.Trainer(max_epochs={}, **quiet).fit(model, dm))"
 
 
@@ -59,7 +59,7 @@ def load(cluster):
 
 def start(cluster):
     """Slurm starts batch jobs on a three-second beat, so each pair is submitted at the same point of it."""
-    kernel, samples, pairs = prepared_kernel(), {OURS: [], THEIRS: []}, 10
+    kernel, samples, pairs = prepared_kernel(), {OWN_OPTIONS: [], THEIRS: []}, 10
     for pair in range(pairs):
         for cell in random.Random(pair).sample(list(samples), 2):
             sh("sbatch", "-o", "/dev/null", "--wrap", "true")
@@ -67,7 +67,7 @@ def start(cluster):
             time.sleep(3 * pair / pairs)
             samples[cell].append(seconds_to_first_step(lambda cell=cell: kernel.run(cell.format(1))))
             until(lambda: not cluster.jobs())
-    report("submit to first step", samples[OURS], samples[THEIRS], target="ratio at most 1.15")
+    report("submit to first step", samples[OWN_OPTIONS], samples[THEIRS], target="ratio at most 1.15")
     kernel.close()
 
 
@@ -93,7 +93,7 @@ def log(cluster):
 def requeue(cluster):
     kernel = prepared_kernel()
     Path("brake").touch()
-    seconds_to_first_step(lambda: kernel.run(OURS.format(1000)))
+    seconds_to_first_step(lambda: kernel.run(OWN_OPTIONS.format(1000)))
     ours = [seconds_to_first_step(lambda: kernel.run("run.requeue()")) for _ in range(7)]
     kernel.run("run.cancel()")
     seconds_to_first_step(lambda: kernel.run(THEIRS.format(1000)))

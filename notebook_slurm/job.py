@@ -59,6 +59,8 @@ def log(*, step: int | None = None, **metrics: Any) -> None:
     current = link.current
     if current is None or current.rank != 0:
         return
+    if current.shows_later_state:  # what this code logged the first time stands
+        return
     values = {}
     for name, value in metrics.items():
         try:

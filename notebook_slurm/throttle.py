@@ -13,16 +13,16 @@ class Throttle:
         self._due = 0.0
 
     @property
-    def wait(self) -> float:
+    def seconds_until_due(self) -> float:
         """Return the seconds until the work is due, which are 0 if it is due now."""
         return max(self._due - time.monotonic(), 0)
 
-    def hurry(self) -> None:
+    def make_due(self) -> None:
         """Make the work due now."""
         self._due = 0
 
     @contextmanager
-    def turn(self, sharers: int = 1) -> Iterator[None]:
+    def measure(self, sharers: int = 1) -> Iterator[None]:
         """Measure one round of the work, and set when the next is due.
 
         That is after the interval, or later if this round took more than its share of CPU time. `sharers` is the number

@@ -4,12 +4,12 @@ import glob
 import os
 import shutil
 
-from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.backends.slurm import commands
 from notebook_slurm.config import settings, wrapper
 from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import Options, flag
 from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle.kinds import Kind
 
 _ONLY_ON_A_CLUSTER = ("partition", "account", "qos", "reservation", "constraint", "nodelist", "clusters")
 _GPU_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and Windows's Linux

@@ -25,7 +25,13 @@ def release(history: History, job: JobView | None) -> None:
     """Release the run's job if we hold it and it has nothing more to wait for. A failure is left to the next watcher."""
     submission = history.submission
     is_held_by_us = "after" in submission.options and not submission.options.get("hold") and not submission.session
-    if job and job.reason == "JobHeldUser" and is_held_by_us and not history.attempts and not awaited.blocker_of(history):
+    if (
+        job
+        and job.reason == "JobHeldUser"
+        and is_held_by_us
+        and not history.attempts
+        and not awaited.blocker_of(history)
+    ):
         with suppress(SlurmError):
             commands.command("scontrol", "release", job.id, cluster=submission.cluster)
 

@@ -15,8 +15,8 @@ from notebook_slurm.lifecycle.history import History
 from notebook_slurm.lifecycle.states import Cause, Outcome
 from notebook_slurm.lifecycle.status import JobView
 from notebook_slurm.store import last_words
+from notebook_slurm.store.files.fresh import size_of
 from notebook_slurm.store.folder import RunFolder, Spec
-from notebook_slurm.store.fresh import size_of
 
 
 class CannotSeeJob(UsageError):

@@ -2,19 +2,16 @@
 
 import shlex
 
-from notebook_slurm.backends import awaited
+from notebook_slurm.backends import awaited, setup_lines
 from notebook_slurm.backends.slurm import job_logs
-from notebook_slurm.config.layout import Layout
-from notebook_slurm.lifecycle.kinds import Kind
-from notebook_slurm.backends import followers, local, setup_lines
-from notebook_slurm.backends.slurm import commands
 from notebook_slurm.config import values, wrapper
-from notebook_slurm.config.layout import plan, sbatch_options
+from notebook_slurm.config.layout import Layout, plan, sbatch_options
 from notebook_slurm.config.options import Options
 from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.private import submitit
+from notebook_slurm.store.files.lines import is_empty
 from notebook_slurm.store.folder import RunFolder, Spec
-from notebook_slurm.store.lines import is_empty
 
 ENTRY_POINT = "notebook_slurm.runtime"
 RESCUE = "notebook_slurm.runtime.rescue"
@@ -85,9 +82,7 @@ def text(folder: RunFolder, spec: Spec, options: Options, number: int, array: st
         options.get("setup", []), options.get("chdir"), spec.python if setup_chooses_python else None
     )
     if options.get("local"):
-        controller = (
-            f"{outer_python} {_PYTHON_FLAGS} {LOCAL_JOB} {plan(options, spec.kind).tasks} {limit} {warning}"
-        )
+        controller = f"{outer_python} {_PYTHON_FLAGS} {LOCAL_JOB} {plan(options, spec.kind).tasks} {limit} {warning}"
         return "\n".join(["#!/bin/bash", *setup, f"exec {controller} {task}", ""])
 
     told = _sbatch_options(folder, spec, options, number) | ({"array": array} if array else {})

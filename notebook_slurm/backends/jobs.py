@@ -18,8 +18,8 @@ from notebook_slurm.config.options import Options
 from notebook_slurm.errors import NotebookSlurmError
 from notebook_slurm.lifecycle.controls import Replacement
 from notebook_slurm.lifecycle.events import Event, Note, Queued, Submission, Withdrawn
+from notebook_slurm.store.files.patience import patiently
 from notebook_slurm.store.history import StoredHistory
-from notebook_slurm.store.patience import patiently
 
 Result = TypeVar("Result")
 

@@ -6,8 +6,8 @@ import subprocess
 from pathlib import Path
 
 from notebook_slurm.lifecycle.events import Submission
+from notebook_slurm.store.files.locks import is_running
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.locks import is_running
 
 MARK = "NBSLURM_LOCAL_JOB"  # in the environment of each, so that a job which starts another can tell them apart
 

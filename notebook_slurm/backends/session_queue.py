@@ -8,9 +8,9 @@ from notebook_slurm.lifecycle.controls import Replacement
 from notebook_slurm.lifecycle.events import DeclaredEnd, Note
 from notebook_slurm.lifecycle.starting import is_wanted
 from notebook_slurm.lifecycle.states import Cause, State
+from notebook_slurm.store.files.patience import storage_error_behind
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import StoredHistory
-from notebook_slurm.store.patience import storage_error_behind
 
 
 def still_waiting(path: str, submission: int) -> StoredHistory | None:

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from notebook_slurm.lifecycle import states
-from notebook_slurm.lifecycle.states import Cause, State
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watching.watcher import watcher
 from notebook_slurm.config import values
 from notebook_slurm.config.options import MEMORY
 from notebook_slurm.errors import NotebookSlurmError, SlurmError, UsageError
+from notebook_slurm.lifecycle import states
+from notebook_slurm.lifecycle.states import Cause, State
 from notebook_slurm.store import usage
 from notebook_slurm.ui.views.summary import Summary
 

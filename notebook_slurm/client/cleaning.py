@@ -10,20 +10,20 @@ from pathlib import Path
 
 import psutil
 
-from notebook_slurm.lifecycle import states
-from notebook_slurm.lifecycle.states import State
-from notebook_slurm.client.watching import trackers
 from notebook_slurm.backends import job_script
 from notebook_slurm.backends.slurm import commands
 from notebook_slurm.client import api
 from notebook_slurm.client.run import Run
+from notebook_slurm.client.watching import trackers
 from notebook_slurm.client.watching.watcher import watcher
 from notebook_slurm.config import settings
 from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle import states
+from notebook_slurm.lifecycle.states import State
 from notebook_slurm.payload.data import files_in_use
 from notebook_slurm.store import index
+from notebook_slurm.store.files.lines import last_write
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.lines import last_write
 from notebook_slurm.ui.views.summary import span
 
 DAMAGED = "damaged"
@@ -66,9 +66,7 @@ def _clusters_in_use() -> set[str | None]:
 def with_jobs() -> set[Path]:
     """Return the folders that a job may write to. That of a cancelled or damaged run may still be running."""
     queues = [commands.queue(cluster) for cluster in _clusters_in_use()] if commands.is_present() else []
-    folders = {
-        script.parent.parent for queue in queues for script, job in queue.items() if not job.has_ended
-    }
+    folders = {script.parent.parent for queue in queues for script, job in queue.items() if not job.has_ended}
     for process in psutil.process_iter(["cmdline"]):
         if job_script.ENTRY_POINT in (words := process.info["cmdline"] or [])[:-1]:
             folders.add(Path(words[words.index(job_script.ENTRY_POINT) + 1]))
@@ -89,9 +87,7 @@ def _reasons_to_keep(folders: Iterable[RunFolder]) -> dict[Path, str]:
         if run and run.state in states.LIVE:
             reasons[folder.path] = f"it is {run.state}; cancel it first"
         for awaited in (
-            run.tracker.history.submission.options.get("after", [])
-            if run and run.state in _MAY_GO_ON
-            else []
+            run.tracker.history.submission.options.get("after", []) if run and run.state in _MAY_GO_ON else []
         ):
             reasons[Path(awaited)] = f"{folder.id} follows it"
         start = run and run.tracker.history.submission.options.get("ckpt_path")

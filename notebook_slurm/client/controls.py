@@ -21,7 +21,7 @@ from notebook_slurm.errors import SlurmError, UsageError, warn
 from notebook_slurm.lifecycle.controls import Replacement, end_by_user, refusal
 from notebook_slurm.lifecycle.events import Answer, DeclaredEnd, Event, Note, Request
 from notebook_slurm.lifecycle.states import FINAL, LIVE, WAITING, Action, Cause, State
-from notebook_slurm.store.patience import FULL_DISK
+from notebook_slurm.store.files.patience import FULL_DISK
 
 
 def wait_until(tracker: Tracker, condition: Callable[[], object], timeout: float | None = None) -> bool:
@@ -185,7 +185,11 @@ def _replacement_once_attempt_is_over(tracker: Tracker) -> Replacement:
     while True:
         with tracker.lock:
             _require(tracker, Action.RESUME)
-            replacement, attempt, backend = Replacement.of(history, is_resume=True), history.attempt, backend_of(history)
+            replacement, attempt, backend = (
+                Replacement.of(history, is_resume=True),
+                history.attempt,
+                backend_of(history),
+            )
             if attempt is None or attempt.ended:
                 return replacement
         try:
@@ -205,14 +209,16 @@ def _record_of_inferred_end(tracker: Tracker) -> list[Event]:
     if (end := tracker.inferred_end) is None:
         return []
     status = end.status
-    return [DeclaredEnd(end.submission, status.state, status.reason, False, status.traceback, status.cause, time=end.time)]
+    return [
+        DeclaredEnd(end.submission, status.state, status.reason, False, status.traceback, status.cause, time=end.time)
+    ]
 
 
 def resume(tracker: Tracker, changes: Options) -> None:
     history = tracker.history
     with explaining_storage_faults(tracker, Action.RESUME):
         _require(tracker, Action.RESUME)
-        options = placed(settings.changed(history.submission.options, changes))
+        options = placed(settings.with_changes(history.submission.options, changes))
         session = session_choice.for_resume(history, changes, options)
         submission = None
         while submission is None:  # someone else has acted on the run, so see whether it can still be resumed
@@ -248,7 +254,7 @@ def requeue(tracker: Tracker, changes: Options) -> None:
     with explaining_storage_faults(tracker, Action.REQUEUE):
         state = _require(tracker, Action.REQUEUE)
         if changes:
-            options = placed(settings.changed(history.submission.options, changes))
+            options = placed(settings.with_changes(history.submission.options, changes))
             if options.get("local") != history.submission.options.get("local"):
                 raise UsageError("To move a run between this machine and Slurm, pause it and resume(local=...).")
             jobs.check(history, options)

@@ -4,9 +4,9 @@ import threading
 
 from notebook_slurm.client import api
 from notebook_slurm.client.run import Run
+from notebook_slurm.client.watching import trackers
 from notebook_slurm.lifecycle import states
 from notebook_slurm.lifecycle.states import State
-from notebook_slurm.client.watching import trackers
 from notebook_slurm.throttle import Throttle
 
 STATES = {
@@ -21,15 +21,15 @@ STATES = {
 
 class Listing:
     def __init__(self) -> None:
-        self.pace = Throttle(seconds=2, share=0.01)
+        self.throttle = Throttle(seconds=2, share=0.01)
         self._lock = threading.Lock()
         self._runs: list[Run] = []
         self._opened = 0
 
     def runs(self) -> list[Run]:
         with self._lock:
-            if not self.pace.wait or self._opened != trackers.count_opened():
-                with self.pace.turn():
+            if not self.throttle.seconds_until_due or self._opened != trackers.count_opened():
+                with self.throttle.measure():
                     self._runs = api.runs()
                 self._opened = trackers.count_opened()
             return self._runs

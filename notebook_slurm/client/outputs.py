@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from notebook_slurm.errors import RunFailed, UsageError
+from notebook_slurm.lifecycle.status import recorded_end
 from notebook_slurm.payload import code_copy, packing, results, versions, weak
 from notebook_slurm.payload.data.reading import Damaged
 from notebook_slurm.payload.loading import untrusted
 from notebook_slurm.payload.packing import Definition
 from notebook_slurm.private.torch import uncompiled
-from notebook_slurm.store import checkpoints, states
-from notebook_slurm.store.history import History
+from notebook_slurm.store import checkpoints
+from notebook_slurm.store.history import StoredHistory
 
 _LOAD_INTO_A_NEW_MODEL = "For its weights, make the model again and call run.load(model)."
 
@@ -39,7 +40,7 @@ class Outputs:
     or this process never had, is made again from the payload.
     """
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: StoredHistory) -> None:
         self._history = history
         self._folder = history.folder
         self._lock = threading.RLock()
@@ -153,7 +154,7 @@ class Outputs:
             if not history.checkpoints:
                 raise UsageError(f"{self._folder.id} has no checkpoint yet; run.checkpoint() makes one.")
             return checkpoints.location(self._folder, list(history.checkpoints.values())[-1])
-        best = history.memos.get("best")
+        best = history.best_checkpoint
         if checkpoint == "best" and best is None:
             raise UsageError(
                 f"{self._folder.id} has no best checkpoint: that takes a Trainer with"
@@ -170,7 +171,7 @@ class Outputs:
     def read_checkpoint(self, path: Path) -> dict[str, Any]:
         """Return a checkpoint's content, on the CPU."""
         # A ModelCheckpoint may keep its best file anywhere.
-        is_trusted = untrusted.is_trusted(path) or str(path) == self._history.memos.get("best")
+        is_trusted = untrusted.is_trusted(path) or str(path) == self._history.best_checkpoint
         with code_copy.borrowed(self._folder.code):
             return results.load_checkpoint(path, self._definitions_for_checkpoint, is_trusted)
 
@@ -180,7 +181,7 @@ class Outputs:
         path = self.find(checkpoint)
         if model is not None:
             return self._load_into(model, path)
-        if self._history.spec.kind != "fit":
+        if not self._history.traits.result_is_model:
             raise UsageError(f"{self._folder.id} is not a fit, so name the model to load into: run.load(model).")
         model = self._load_into(self.model, path)
         self._copy_weights(model, self._submodules_outside(model))
@@ -196,8 +197,8 @@ class Outputs:
             if "model" not in loaded["objects"]:
                 raise UsageError(f"{path.name} holds no model: name it in job.steps(..., model=model).")
             loaded = {"state_dict": loaded["objects"]["model"]}
-        inner = uncompiled(model) if self._history.spec.kind == "fit" else model  # as Lightning saves it
-        if "layers" in self._history.memos and loaded.get("state_dict", {}).keys() - inner.state_dict().keys():
+        inner = uncompiled(model) if self._history.traits.result_is_model else model  # as Lightning saves it
+        if self._history.has_saved_layers and loaded.get("state_dict", {}).keys() - inner.state_dict().keys():
             weights.add_layers(inner, self.unpickle(self._folder.layers))
         weights.put(inner, loaded if "state_dict" in loaded else {"state_dict": loaded}, path.name)
         return model
@@ -225,18 +226,18 @@ class Outputs:
         """Return what a run that has succeeded gives back. A script and a session give nothing."""
         self._folder.require_own()
         history = self._history
-        if history.spec.kind == "fit":
+        if history.traits.result_is_model:
             return self._trained_model()
-        if history.spec.kind not in ("function", "cell"):
+        if not history.traits.must_leave_result:
             return None
-        if "result" not in history.memos:
+        if history.result is None:
             raise RunFailed(self._explain_missing_result())
-        value = self.unpickle(self._folder.path / history.memos["result"])
-        return self._take_from_cell(value) if history.spec.kind == "cell" else value
+        value = self.unpickle(self._folder.path / history.result)
+        return self._take_from_cell(value) if history.traits.assigns_variables else value
 
     def _explain_missing_result(self) -> str:
         history = self._history
-        status = states.final_status(history)
+        status = recorded_end(history)
         if status is not None and status.state == "stopped":
             text = f"{self._folder.id} was stopped before it had a result. run.resume() runs it to its end."
         else:

@@ -58,7 +58,7 @@ class Run:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it as its folder, so that a job which runs after this one can be given it and ask for its result."""
-        return type(self)._at, (self.path,)
+        return self._at, (self.path,)
 
     @property
     def name(self) -> str:
@@ -144,7 +144,7 @@ class Run:
     def logs(self, rank: int | None = None) -> str:
         """Return all that one rank has printed, in every attempt. Without `rank`, return that of every rank."""
         self.tracker.refresh()
-        return logs.whole(self._history, rank)
+        return logs.read_all(self._history, rank)
 
     def wait(self, timeout: float | None = None) -> Run:
         """Wait until the run has ended or is paused, and return it. Interrupting the wait leaves the job alone.

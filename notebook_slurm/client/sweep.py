@@ -10,6 +10,7 @@ from notebook_slurm.client import controls
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.errors import UsageError, did_you_mean
+from notebook_slurm.lifecycle.states import Action, State
 from notebook_slurm.payload import code_copy, trainers
 from notebook_slurm.store.trials import Trial, Trials, locate
 from notebook_slurm.ui.views import curves
@@ -48,7 +49,7 @@ class Sweep(Run):
         import pandas as pd
 
         with self.tracker.lock:
-            is_running = self.state == "running"
+            is_running = self.state == State.RUNNING
             rows = [
                 {"trial_id": trial.id, "state": trial.shown_state(is_running).value, "iteration": trial.iteration}
                 | {name: trial.latest(name) for name in trial.series}
@@ -120,7 +121,7 @@ class Sweep(Run):
         """
         if trial_id not in (known := self.read_trials().each):
             raise UsageError(f"{self.id} has no trial {trial_id}.{did_you_mean(str(trial_id), known)}")
-        controls.ask(self.tracker, "stop_trial", trial=trial_id)
+        controls.ask(self.tracker, Action.STOP_TRIAL, trial=trial_id)
 
     def _locate(self, stored: str) -> Path:
         return locate(stored, self.tracker.folder.experiment, self._trials.each)
@@ -137,11 +138,11 @@ class Sweep(Run):
     def _model_for(self, trial: Trial) -> Any:
         """Return a new, untrained model of the class that the trials fitted, built from this trial's config."""
         way_out = "build it and pass it: sweep.load(model), with the arguments in sweep.best_config"
-        if "model" not in self._history.memos:
+        if self._history.trial_model is None:
             raise UsageError(
                 f"The trials of {self.id} did not fit with Lightning, so their model is unknown; {way_out}."
             )
-        module, name = self._history.memos["model"]
+        module, name = self._history.trial_model.module, self._history.trial_model.name
         with code_copy.borrowed(self.tracker.folder.code):
             kind: Any = getattr(importlib.import_module(module), name, None) if module != "__main__" else None
         kind = kind or next((each for each in self.outputs.definitions() if each.__name__ == name), None)

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from notebook_slurm.lifecycle.kinds import TRAITS, Kind
 from notebook_slurm.config.options import SBATCH, Options, split_gres
 from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle.kinds import TRAITS, Kind
 
 _TRANSLATED = ("ntasks", "gpus", "gpus_per_node", "gpus_per_task", "no_requeue", "requeue", "chdir")
 

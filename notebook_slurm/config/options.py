@@ -41,7 +41,7 @@ SBATCH: dict[str, Parser] = {
     ),
 }
 # These options are notebook-slurm's own.
-OURS: dict[str, Parser] = {
+OWN_OPTIONS: dict[str, Parser] = {
     **_each("name profile root ckpt_path python", values.text),
     **_each("local check dry_run lift_requeue_hold session", values.switch),
     **_each("max_epochs max_steps", values.limit),
@@ -55,7 +55,7 @@ OURS: dict[str, Parser] = {
     "max_requeues": values.whole_number,
     "save_signal": values.signal_name,
 }
-PARSERS = SBATCH | OURS
+PARSERS = SBATCH | OWN_OPTIONS
 DEFAULTS: Options = {
     "root": "slurm_runs",
     "checkpoint_every": "00:15:00",
@@ -113,7 +113,7 @@ def _hint_for_unknown(name: str, spell: Callable[[str], str], also: Iterable[str
     if name.startswith(("container", "image")):  # as those of Pyxis and Shifter do
         return f"{for_plugins} A command that starts a container goes in {spell('wrapper')}."
     nearest = did_you_mean(spell(name), map(spell, [*PARSERS, *also]))
-    return nearest or f" Options are sbatch's, in full, and {', '.join(map(spell, OURS))}.{for_plugins}"
+    return nearest or f" Options are sbatch's, in full, and {', '.join(map(spell, OWN_OPTIONS))}.{for_plugins}"
 
 
 def _check_extra_args(option: str, words: str, spell: Callable[[str], str]) -> None:

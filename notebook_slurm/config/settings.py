@@ -154,7 +154,7 @@ def resolve(call: Options) -> Options:
     return options.combine(*(layer for _, layer in layers(("the call", call))))
 
 
-def changed(current: Options, changes: Options) -> Options:
+def with_changes(current: Options, changes: Options) -> Options:
     """Return a run's options after `requeue` or `resume`. Of the settings, only a profile named now applies."""
     if fixed := sorted(changes.keys() & _FIXED_AT_SUBMISSION):
         raise UsageError(f"{fixed[0]} cannot be changed once a run is submitted.")

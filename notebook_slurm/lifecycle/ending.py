@@ -79,5 +79,7 @@ def events_of(history: History, ending: Ending) -> list[Event]:
     )
     # These come after the end, so that a run which could still be resumed never lacks them.
     if ending.outcome is Outcome.COMPLETED and history.traits.result_is_model:
-        events += [CheckpointDropped(each.name) for each in retention.surplus_once_completed(history.checkpoints.values())]
+        events += [
+            CheckpointDropped(each.name) for each in retention.surplus_once_completed(history.checkpoints.values())
+        ]
     return events

@@ -13,7 +13,7 @@ class Role(StrEnum):
     WORKER = "worker"
 
 
-class Message(Struct, tag=True, frozen=True):
+class Message(Struct, tag=True):
     """Its class's name travels with it."""
 
 

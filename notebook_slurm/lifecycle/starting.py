@@ -54,6 +54,8 @@ def describe_start(history: History, resumes: Checkpoint | None) -> str:
         return f"continuing from the checkpoint of step {resumes.step:,}"
     if resumes:
         return "continuing from its last checkpoint"
+    if not history.traits.counts_steps:
+        return "it has no checkpoint to continue from"
     if history.submission.save_signal:
         return "starting the work again, to find what it saved"
     return "starting from the beginning"

@@ -43,7 +43,7 @@ def _flush_at_exit(file: io.IOBase | TextIO) -> None:
             os.write(2, f"[nbslurm] a {name} could not be flushed at exit: {error}\n".encode(errors="replace"))
 
 
-def leave(status: int, libraries: Set[str]) -> NoReturn:
+def exit_fork(status: int, libraries: Set[str]) -> NoReturn:
     """End a forked process as Python would, but skip unloading the `libraries`, which takes a third of a second."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()

@@ -95,9 +95,9 @@ class Attributes:
         if by_hooks and size > self._largest:
             return SavedAs.DIGEST, verify.digest(value)
         if isinstance(value, nn.Module) and any(value is each for each in self._held):
-            return SavedAs.WEIGHTS, verify.freeze(value.state_dict())
+            return SavedAs.WEIGHTS, verify.to_bytes(value.state_dict())
         try:
-            frozen = verify.freeze(value)
+            frozen = verify.to_bytes(value)
         except Exception:  # pickling a user's value can raise anything; the resume names the attribute
             return SavedAs.UNSAVED, None
         if by_hooks and isinstance(value, int):
@@ -130,7 +130,7 @@ class Attributes:
             elif namespace is None or (how == SavedAs.DIGEST and verify.digest(namespace.get(name)) != content):
                 differing.append(f"{label} is not as it was")
             elif how == SavedAs.WEIGHTS:
-                namespace[name].load_state_dict(verify.thaw(content, self._device))
+                namespace[name].load_state_dict(verify.load(content, self._device))
             elif how == SavedAs.VALUE or (how == SavedAs.COUNT and not is_resized):
-                _assign(namespace, name, verify.thaw(content, self._device))
+                _assign(namespace, name, verify.load(content, self._device))
         return differing

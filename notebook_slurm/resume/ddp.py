@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from notebook_slurm.private import torch as torch_private
 
 
-class DataParallel:
+class DDPState:
     """Records the order in which DDP's gradients became ready, so that a resume can group them the same way.
 
     After its first backward pass, DDP regroups the gradients into buckets in that order. With three or more ranks the

@@ -45,13 +45,13 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
                 yield from _tensors_in(item)
 
 
-def holding(objects: Iterable[object]) -> list[torch.device]:
+def devices_of(objects: Iterable[object]) -> list[torch.device]:
     """Return the GPUs that the objects' tensors are on, in the order in which they first appear."""
     found = dict.fromkeys(tensor.device for each in objects for tensor in _tensors_in(each))
     return [device for device in found if is_gpu(device)]
 
 
-def doubts(modules: Iterable[torch.nn.Module]) -> list[str]:
+def unsaveable_state(modules: Iterable[torch.nn.Module]) -> list[str]:
     """Return what may make a resume differ, and can be neither saved nor checked."""
     found = []
     for layer in (each for module in modules for each in module.modules() if isinstance(each, torch.nn.RNNBase)):

@@ -37,7 +37,7 @@ def differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[s
     return [f"{name} changed from {then[name]} to {now[name]}" for name in now if then[name] != now[name]]
 
 
-def verdict(step: int, differing: list[str], doubts: list[str]) -> str:
+def describe_resume(step: int, differing: list[str], doubts: list[str]) -> str:
     """Return the line of a run's history that says how exactly it resumed.
 
     `differing` names what is known to have changed. `doubts` names what may have changed and cannot be checked.
@@ -83,14 +83,14 @@ def write(state: object, path: Path) -> None:
         torch.save(state, file)
 
 
-def freeze(state: object) -> bytes:
+def to_bytes(state: object) -> bytes:
     """Return the state as the bytes of a `torch.save` archive."""
     buffer = io.BytesIO()
     torch.save(state, buffer)
     return buffer.getvalue()
 
 
-def thaw(frozen: bytes | Path, device: torch.device, others: Sequence[torch.device] = ()) -> Any:
+def load(frozen: bytes | Path, device: torch.device, others: Sequence[torch.device] = ()) -> Any:
     """Load what `freeze` or `write` saved.
 
     A tensor that was on a GPU comes back on that GPU if it is among the `others`, and otherwise on `device`.

@@ -15,7 +15,7 @@ from notebook_slurm.lifecycle.events import Attempt, CheckpointDropped
 from notebook_slurm.lifecycle.states import Cause, Outcome
 from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.store import checkpoints, last_words
-from notebook_slurm.store.patience import PATIENCE_SECONDS, patiently
+from notebook_slurm.store.files.patience import PATIENCE_SECONDS, patiently
 
 _ASK_AGAIN_SECONDS = 3
 _PATIENCE_AFTER_CANCEL = 3

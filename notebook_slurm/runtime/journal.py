@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from notebook_slurm.lifecycle.events import Event, Note
 from notebook_slurm.store import checkpoints, journals
+from notebook_slurm.store.files.lines import Follower
+from notebook_slurm.store.files.patience import patiently
 from notebook_slurm.store.history import StoredHistory
-from notebook_slurm.store.lines import Follower
-from notebook_slurm.store.patience import patiently
 
 
 class Journal:

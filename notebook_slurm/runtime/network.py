@@ -9,8 +9,8 @@ import os
 import socket
 
 from notebook_slurm.errors import UsageError
-from notebook_slurm.runtime.task import Task
 from notebook_slurm.lifecycle.events import Submission
+from notebook_slurm.runtime.task import Task
 
 FIRST_NODES_ADDRESS = "address of the first node"  # the leader shares it under this key
 LOOPBACK = "127.0.0.1"

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from notebook_slurm.backends import setup_lines
+from notebook_slurm.lifecycle.events import Attempt, Submission
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import StoredHistory
-from notebook_slurm.lifecycle.events import Attempt, Submission
 
 
 @dataclass(frozen=True)

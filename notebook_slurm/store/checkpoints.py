@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from notebook_slurm.lifecycle.events import Checkpoint
+from notebook_slurm.store.files.fresh import size_of
+from notebook_slurm.store.files.patience import storage_error_behind
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.fresh import size_of
-from notebook_slurm.store.patience import storage_error_behind
 
 
 def sizes(path: Path) -> dict[str, int]:

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from notebook_slurm.store import lines
+from notebook_slurm.store.files import lines
 from notebook_slurm.store.folder import RunFolder
 
 Bundle = dict[str, Any]  # "data" and "metadata", as in a notebook's display_data

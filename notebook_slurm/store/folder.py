@@ -10,13 +10,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import msgspec
+
+from notebook_slurm.errors import UsageError
 from notebook_slurm.lifecycle.events import Event
 from notebook_slurm.lifecycle.kinds import TRAITS, Kind, Traits
-from notebook_slurm.errors import UsageError
-from notebook_slurm.store import journals, lines, locks
+from notebook_slurm.store import journals
+from notebook_slurm.store.files import lines, locks
 
 FORMAT = 3
 

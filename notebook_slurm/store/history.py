@@ -1,7 +1,7 @@
 """A run's history, as read from its two journals."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -10,8 +10,8 @@ from notebook_slurm.lifecycle.events import Event
 from notebook_slurm.lifecycle.history import History
 from notebook_slurm.lifecycle.states import Action
 from notebook_slurm.store import journals
+from notebook_slurm.store.files.lines import Follower
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.lines import Follower
 
 
 class Recorder(Protocol):

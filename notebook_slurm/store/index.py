@@ -13,7 +13,7 @@ from pathlib import Path
 
 import platformdirs
 
-from notebook_slurm.store import lines
+from notebook_slurm.store.files import lines
 from notebook_slurm.store.folder import RunFolder, require_private
 
 _FIRST_FOLDER = os.path.realpath("/proc/self/cwd")

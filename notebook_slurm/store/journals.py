@@ -8,8 +8,9 @@ from pathlib import Path
 import msgspec
 
 from notebook_slurm.lifecycle.events import Event
-from notebook_slurm.store import lines, migrations
-from notebook_slurm.store.lines import Follower
+from notebook_slurm.store import migrations
+from notebook_slurm.store.files import lines
+from notebook_slurm.store.files.lines import Follower
 
 _TYPES: dict[str, type[Event]] = {each.__struct_config__.tag: each for each in typing.get_args(Event)}
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from notebook_slurm.store.files.lines import Follower
 from notebook_slurm.store.history import StoredHistory
-from notebook_slurm.store.lines import Follower
 
 _TAIL_BYTES = 1 << 14
 _LONGEST = 500

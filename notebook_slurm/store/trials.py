@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from notebook_slurm.store import lines
+from notebook_slurm.store.files import lines
 from notebook_slurm.store.metrics import Series
 
 

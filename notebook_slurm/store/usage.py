@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import msgspec
+
+from notebook_slurm.store.files.lines import Follower
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.lines import Follower
 
 
 @dataclass

@@ -3,13 +3,17 @@
 import importlib
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from notebook_slurm.config.options import Options
 from notebook_slurm.frameworks.lightning import takeover
+from notebook_slurm.lifecycle.events import VariablesKept
 from notebook_slurm.payload.packing import Payload
 from notebook_slurm.runtime.worker import displaying
 from notebook_slurm.runtime.worker.link import Link, Stopped
 from notebook_slurm.runtime.worker.unpack import unpack
+from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.workloads import function
 
 
@@ -20,7 +24,7 @@ def _once_lightning_is_there(name: str, link: Link) -> Callable[..., Any]:
 
 
 def _start_shell() -> None:
-    """For `!command` and magics."""
+    """Start an IPython shell, which `!command` and magics need."""
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
@@ -68,6 +72,14 @@ def run(link: Link) -> None:
         if value is not None and work["shows_value"]:
             displaying.display(value)
         displaying.show_figures()
-        link.remember("out", work["out"])
+        link.record(VariablesKept(work["out"]))
         lost = {name: "the cell did not assign it" for name in work["out"] if name not in main}
         _keep(link, value, {name: main[name] for name in work["out"] if name in main}, lost, loaded)
+
+
+def check(folder: RunFolder, options: Options, scratch: Path) -> str:
+    work = unpack(folder).work
+    exec(work["imports"], {})
+    if work["undefined"]:
+        raise NameError(f"name {work['undefined'][0]!r} is not defined")
+    return "the cell's variables load, and its imports work; it was not run"

@@ -1,12 +1,16 @@
 """`ns.submit`: call a function on every rank, and keep what rank 0 returns."""
 
 import sys
+from pathlib import Path
 
+from notebook_slurm.config.options import Options
+from notebook_slurm.lifecycle.events import ResultSaved
 from notebook_slurm.payload import kernel_state, results
 from notebook_slurm.payload.packing import Payload
 from notebook_slurm.runtime.worker.displaying import show_figures
 from notebook_slurm.runtime.worker.link import Link
 from notebook_slurm.runtime.worker.unpack import unpack
+from notebook_slurm.store.folder import RunFolder
 
 
 def run(link: Link) -> None:
@@ -25,5 +29,10 @@ def run(link: Link) -> None:
 
 def keep(link: Link, value: object, loaded: Payload) -> None:
     path = link.folder.result(link.attempt.number)
-    results.dump(value, path, loaded.definitions)
-    link.remember("result", path.name)
+    link.save_result(lambda: results.dump(value, path, loaded.definitions))
+    link.record(ResultSaved(path.name))
+
+
+def check(folder: RunFolder, options: Options, scratch: Path) -> str:
+    unpack(folder)
+    return "the work loads in a clean process; it was not called"

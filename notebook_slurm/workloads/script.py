@@ -1,10 +1,15 @@
 """`ns.script`: run a file as `python FILE ARGS` would."""
 
+import ast
 import gc
 import os
 import sys
+from itertools import takewhile
+from pathlib import Path
 
+from notebook_slurm.config.options import Options
 from notebook_slurm.runtime.worker.link import Link
+from notebook_slurm.store.folder import RunFolder
 
 
 def run(link: Link) -> None:
@@ -20,3 +25,14 @@ def run(link: Link) -> None:
     except SystemExit as exit:
         if exit.code not in (0, None):
             raise
+
+
+def check(folder: RunFolder, options: Options, scratch: Path) -> str:
+    spec = folder.read_spec()
+    sys.path.insert(1, os.path.dirname(os.path.realpath(os.path.join(spec.cwd, spec.argv[0]))))
+    tree = ast.parse(folder.script.read_bytes())
+    statements = tree.body[ast.get_docstring(tree) is not None :]
+    # Later imports may depend on what the script does before them.
+    tree.body = list(takewhile(lambda each: isinstance(each, ast.Import | ast.ImportFrom), statements))
+    exec(compile(tree, folder.script, "exec", dont_inherit=True), {})
+    return "the script's opening imports work; the rest was not run"

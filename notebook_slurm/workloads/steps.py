@@ -1,27 +1,30 @@
 """`job.steps`: saves and resumes a loop that does not use Lightning."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle.events import Checkpoint
+from notebook_slurm.lifecycle.messages import AfterSave, CheckpointDetails, SaveOrder
+from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.payload import weak
 from notebook_slurm.resume import attributes, gpus, verify
-from notebook_slurm.resume.ddp import DataParallel
+from notebook_slurm.resume.ddp import DDPState
 from notebook_slurm.resume.randomness import Generators, is_generator
 from notebook_slurm.resume.tensors import put_gradient
-from notebook_slurm.runtime.worker.gates import Order
-from notebook_slurm.runtime.worker.link import END_OF_LOOP, Interrupted, Link
+from notebook_slurm.runtime.worker.link import Interrupted, Link
 from notebook_slurm.store import checkpoints
+from notebook_slurm.store.files.patience import patiently
 from notebook_slurm.store.folder import part_of
-from notebook_slurm.store.history import Checkpoint
+from notebook_slurm.store.metrics import ProgressReport
 
 _SUFFIX = ".pt"
 _SAW_LATER_STATE = (
@@ -43,7 +46,7 @@ class _Objects:
                 )
         self._all = objects
         self._parallel = {
-            name: DataParallel(value) for name, value in objects.items() if isinstance(value, DistributedDataParallel)
+            name: DDPState(value) for name, value in objects.items() if isinstance(value, DistributedDataParallel)
         }
         self._saved = {
             name: value.module if name in self._parallel else value
@@ -53,7 +56,7 @@ class _Objects:
 
     def devices(self, has_used_a_gpu: bool = False) -> list[torch.device]:
         """Return the GPUs that the objects are on. A loop that names nothing on one may still draw numbers there."""
-        return gpus.holding(self._all.values()) or gpus.current(only_if_started=not has_used_a_gpu) or [gpus.CPU]
+        return gpus.devices_of(self._all.values()) or gpus.current(only_if_started=not has_used_a_gpu) or [gpus.CPU]
 
     def _generators(self) -> Generators:
         return Generators(self._all, list(dict.fromkeys([*self.devices(), *gpus.current(only_if_started=True)])))
@@ -75,7 +78,7 @@ class _Objects:
             "gradients": {name: [each.grad for each in module.parameters()] for name, module in modules.items()},
             "parallel": {name: part.capture() for name, part in self._parallel.items()},
             "random": self._generators().capture(),
-            "doubts": gpus.doubts(modules.values()),
+            "doubts": gpus.unsaveable_state(modules.values()),
         }
 
     def restore(self, saved: dict[str, Any]) -> list[str]:
@@ -200,7 +203,6 @@ class Loops:
         # What makes this attempt inexact, as found on the way to the checkpoint that it resumes from.
         self._differing: list[str] = []
         self._doubts: list[str] = []
-        self.shows_later_state = False  # whether the objects are ahead of the code that is running
 
     def run(self, count: int, named: Mapping[str, Any]) -> Iterator[int]:
         """Yield the steps of the next loop that are still to be done."""
@@ -212,8 +214,8 @@ class Loops:
         checkpoint = self._checkpoint_for(number)
         loop = _Loop(number, objects, self._join_series(number, named, is_new=checkpoint is None))
         first = 0 if checkpoint is None else self._restore(checkpoint, loop)
-        has_ended = checkpoint is not None and (checkpoint.cause == END_OF_LOOP or checkpoint.loop > number)
-        self.shows_later_state = checkpoint is not None and checkpoint.loop > number
+        has_ended = checkpoint is not None and (checkpoint.cause is Cause.END_OF_LOOP or checkpoint.loop > number)
+        link.shows_later_state = checkpoint is not None and checkpoint.loop > number
         if link.stopped or has_ended:
             self._note_outlines(named)
             return
@@ -223,10 +225,10 @@ class Loops:
             objects.between_steps()
             if order := link.save_order():
                 write = functools.partial(verify.write, self._state(objects, step))
-                verdict = link.save(order, self._new_path(), write, step=link.step, loop=number, keep=False)
-                if verdict == "exit":
+                after_save = link.save(order, self._new_path(), write, CheckpointDetails(link.step, loop=number))
+                if after_save is AfterSave.EXIT:
                     raise Interrupted
-                if verdict == "stop":
+                if after_save is AfterSave.STOP:
                     link.stopped = True
                     return
             link.step += 1
@@ -239,7 +241,7 @@ class Loops:
                     self._left_early = self._write_unannounced(loop, count)
                 raise
             if link.rank == 0:
-                link.metrics.progress = {"step": link.step, "total_steps": total}
+                link.metrics.progress = ProgressReport(link.step, total)
         self._note_outlines(named)
         write = functools.partial(verify.write, self._state(objects, count))
         self._save_end(_End(number, link.step, loop.series, self._new_path(), write))
@@ -283,7 +285,9 @@ class Loops:
     def _ends_of(self, first_loop: int) -> list[Checkpoint]:
         """Return the ends of a series that earlier attempts have kept, by loop, and the newer of two first."""
         saved = reversed(self._link.history.checkpoints.values())
-        ends = (end for end in saved if end.cause == END_OF_LOOP and self._recorded_first_loop(end.loop) == first_loop)
+        ends = (
+            end for end in saved if end.cause is Cause.END_OF_LOOP and self._recorded_first_loop(end.loop) == first_loop
+        )
         return sorted(ends, key=lambda end: end.loop)
 
     def _own_file(self, checkpoint: Checkpoint) -> str:
@@ -294,8 +298,8 @@ class Loops:
         """Return whether this rank's file is undamaged. The attempt began by checking the one that it resumes from."""
         if checkpoint.name not in self._damage and checkpoint is not self._link.resumes:
             name = self._own_file(checkpoint)
-            own_part = dataclasses.replace(checkpoint, files={name: checkpoint.files[name]})
-            self._damage[checkpoint.name] = checkpoints.damage(self._link.folder, own_part)
+            own_part = msgspec.structs.replace(checkpoint, files={name: checkpoint.files[name]})
+            self._damage[checkpoint.name] = patiently(lambda: checkpoints.damage(self._link.folder, own_part))
         return self._damage.get(checkpoint.name) is None
 
     def _checkpoint_for(self, number: int) -> Checkpoint | None:
@@ -345,10 +349,10 @@ class Loops:
         link, objects = self._link, loop.objects
         path = link.folder.checkpoints / self._own_file(checkpoint)
         devices = objects.devices()
-        saved = verify.thaw(path, devices[0], devices)
+        saved = verify.load(path, devices[0], devices)
         if devices == [gpus.CPU] and saved["random"].keys() & gpus.KINDS:  # it had started a GPU by then
             devices = objects.devices(has_used_a_gpu=True)
-            saved = verify.thaw(path, devices[0], devices)
+            saved = verify.load(path, devices[0], devices)
         self._differing += objects.restore(saved)
         link.step = checkpoint.step
         if checkpoint.loop == loop.number:
@@ -357,7 +361,9 @@ class Loops:
                 now = verify.conditions(link.world_size, devices[0])
                 differing = verify.differences(saved["conditions"], now) + self._differing
                 if link.rank == 0 or differing:
-                    link.note(verify.verdict(checkpoint.step, differing, saved.get("doubts", []) + self._doubts))
+                    link.note(
+                        verify.describe_resume(checkpoint.step, differing, saved.get("doubts", []) + self._doubts)
+                    )
         return int(saved["next"])
 
     # Saving.
@@ -378,11 +384,13 @@ class Loops:
         # An end that could not be saved has no file. The last one that has stays, in case this one gets damaged.
         earlier = [path for path in end.series.ends if path.exists()]
         end.series.ends[:] = [*earlier, end.path]
-        order: Order = {"waits": False, "cause": END_OF_LOOP, "loop": end.loop}
+        order = SaveOrder(Cause.END_OF_LOOP, loop=end.loop)
         # Only its own end says how many loops lay inside a loop, so such an end is never replaced.
         has_inner_loops = self._last_number != end.loop
         replaces = [] if has_inner_loops else [path.name for path in earlier[:-1]]
-        link.save(order, end.path, end.write, step=end.step, loop=end.loop, keep=True, replaces=replaces)
+        link.save(
+            order, end.path, end.write, CheckpointDetails(end.step, keep=True, loop=end.loop, replaces=tuple(replaces))
+        )
 
     def _write_unannounced(self, loop: _Loop, count: int) -> _End:
         """Write the end of a loop that is being left. Only a next loop shows that this was a break, not an error."""

@@ -9,16 +9,19 @@ import sys
 import threading
 import time
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from notebook_slurm.config import values
+from notebook_slurm.config.options import Options
 from notebook_slurm.frameworks.ray import environment
 from notebook_slurm.frameworks.ray.work import SweepWork
 from notebook_slurm.payload.packing import Payload
-from notebook_slurm.payload.trainers import FAMILIES
+from notebook_slurm.payload.trainers import FAMILIES, build_model
 from notebook_slurm.runtime import gpus
+from notebook_slurm.runtime.worker.failures import ExplainedFailure
 from notebook_slurm.runtime.worker.link import SHIELDED, Link
-from notebook_slurm.runtime.worker.main import Failure
+from notebook_slurm.store.folder import RunFolder
 
 if TYPE_CHECKING:
     import torch
@@ -66,7 +69,9 @@ def _await_nodes(link: Link) -> None:
     while late := [rank for rank in range(1, link.world_size) if f"ready {rank}" not in link.shared]:
         if time.monotonic() > give_up:
             hosts = ", ".join(link.shared.get(f"host {rank}", f"the node of rank {rank}") for rank in late)
-            raise Failure(f"{hosts} did not join the Ray cluster within ray_timeout; see its log, rank {late[0]}", "")
+            raise ExplainedFailure(
+                f"{hosts} did not join the Ray cluster within ray_timeout; see its log, rank {late[0]}"
+            )
         time.sleep(_CHECK_SECONDS)
 
 
@@ -98,7 +103,7 @@ def run(link: Link) -> None:
 
     os.environ.update(private.FEW_THREADS | dict(os.environ))
     daemons = node.Daemons(link, resources)
-    failures: list[Failure] = []
+    failures: list[ExplainedFailure] = []
 
     def start_ray() -> None:
         while link.rank and "ray" not in link.shared:
@@ -108,7 +113,7 @@ def run(link: Link) -> None:
             address = daemons.address()
             if link.rank == 0:
                 link.share("ray", address)
-        except Failure as failure:
+        except ExplainedFailure as failure:
             failures.append(failure)
 
     starting = threading.Thread(target=start_ray, daemon=True)
@@ -130,9 +135,25 @@ def run(link: Link) -> None:
         try:
             _drive(link, loaded, daemons, resources)
         finally:
-            link.share("over", True)
+            link.share("over", "")
     else:
-        link.share(f"ready {link.rank}", True)
+        link.share(f"ready {link.rank}", "")
         while "over" not in link.shared:
             daemons.check()
             time.sleep(_CHECK_SECONDS * 4)
+
+
+def check(folder: RunFolder, options: Options, scratch: Path) -> str:
+    from notebook_slurm.frameworks.ray import private
+    from notebook_slurm.runtime.worker.unpack import unpack
+
+    private.keep_parameters_at_hand()
+    work = unpack(folder).work
+    if work["form"] != "module":
+        return "the work loads in a clean process; it was not called"
+    from ray.tune.search.variant_generator import generate_variants
+
+    from notebook_slurm.frameworks.lightning import check as trial_fit
+
+    work["model"] = build_model(work["trainable"], next(generate_variants(work["space"]))[1])
+    return trial_fit.run(work, options, scratch)

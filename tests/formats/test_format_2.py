@@ -22,7 +22,7 @@ pytestmark = pytest.mark.both_sites
 @contextmanager
 def unpacked(kind, monkeypatch):
     """Yield the finished run and the paused one, as if this Python had submitted them."""
-    from notebook_slurm.store import locks
+    from notebook_slurm.store.files import locks
 
     place = place_of(kind)
     with locks.held(place.with_suffix(".lock")):  # other workers and sites use the same place

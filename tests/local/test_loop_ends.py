@@ -194,3 +194,16 @@ def test_a_loop_that_is_closed_late_is_not_taken_for_the_end_of_the_next():
         return int(count)
 
     assert failed_and_resumed(train).result() == 4
+
+
+def test_what_was_logged_between_loops_is_not_overwritten_from_a_later_state():
+    def train():
+        count = torch.zeros(1)
+        for epoch in range(6):
+            for _ in job.steps(1, count=count):
+                if epoch == 5:
+                    fail_once()
+                count += 1
+            job.log(step=epoch + 1, count=count)
+
+    assert list(failed_and_resumed(train).metrics["count"]) == [1, 2, 3, 4, 5, 6]

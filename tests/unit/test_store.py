@@ -8,15 +8,16 @@ import time
 from pathlib import Path
 
 import pytest
-
-import notebook_slurm as ns
 from notebook_slurm.runtime.leader.clock import Clock
 from notebook_slurm.runtime.leader.journal import Journal
-from notebook_slurm.store import lines, states, usage
+from notebook_slurm.store.states import JobView
+
+import notebook_slurm as ns
+from notebook_slurm.store import states, usage
 from notebook_slurm.store.displays import Displays
+from notebook_slurm.store.files import lines
 from notebook_slurm.store.folder import FORMAT, RunFolder
 from notebook_slurm.store.history import History
-from notebook_slurm.store.states import JobView
 from notebook_slurm.ui.cli import main
 from tests.support.folders import FORMATS, released_copy
 

@@ -7,16 +7,15 @@ numbers: with a hundred to an array, the third one's pattern is `-2%2a`.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-from contextlib import suppress
+from notebook_slurm.backends import job_script
 from notebook_slurm.backends.interface import new_submission
-from notebook_slurm.backends.slurm import sbatch
-from notebook_slurm.lifecycle.events import Queued, Withdrawn
-from notebook_slurm.backends import followers, job_script, jobs
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm import commands, sbatch
 from notebook_slurm.config import environment
 from notebook_slurm.config.options import Options
+from notebook_slurm.lifecycle.events import Queued, Withdrawn
 from notebook_slurm.store.folder import RunFolder, Spec
 
 

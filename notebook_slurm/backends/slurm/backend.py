@@ -13,8 +13,8 @@ from notebook_slurm.lifecycle.events import Attempt
 from notebook_slurm.lifecycle.history import History
 from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.lifecycle.status import JobState, JobView
+from notebook_slurm.store.files.lines import last_write
 from notebook_slurm.store.folder import RunFolder, Spec
-from notebook_slurm.store.lines import last_write
 
 _LATE_SECONDS = 75  # NFS may show a file's last lines a minute late
 _NOTICE_SECONDS = 1  # Slurm's signal may come a moment before its notice in the job's log

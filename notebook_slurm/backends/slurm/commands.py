@@ -9,8 +9,8 @@ from pathlib import Path
 
 from notebook_slurm.config import environment
 from notebook_slurm.errors import SlurmError
-from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.lifecycle.status import JobState, JobView
+from notebook_slurm.store.folder import RunFolder
 
 ARRAY_SCRIPT = "array.sh"
 _PATIENCE_SECONDS = 30

@@ -4,13 +4,12 @@ With a GraceTime, Slurm only signals the job's tasks, and logs that just as it l
 and one that exits in that time may count as completed. So the job has to find out, and to requeue itself.
 """
 
-import re
 from contextlib import suppress
 
-from notebook_slurm.backends.slurm import job_logs
-from notebook_slurm.lifecycle.states import Cause
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm import commands, job_logs
 from notebook_slurm.errors import SlurmError
+from notebook_slurm.lifecycle.states import Cause
+
 
 def is_in_grace_time(job_id: str) -> bool:
     """Return whether the job has been preempted and is still running. A silent controller counts as no."""
@@ -50,5 +49,7 @@ def will_be_requeued(job_id: str) -> bool:
             )
             mode = mode if own.strip() in ("", "cluster") else own
         else:
-            mode = commands.field("PreemptMode", commands.command("scontrol", "show", "partition", commands.field("Partition", job)))
+            mode = commands.field(
+                "PreemptMode", commands.command("scontrol", "show", "partition", commands.field("Partition", job))
+            )
     return "CANCEL" not in mode.upper()

@@ -4,15 +4,17 @@ import time
 from collections.abc import Iterator
 
 from notebook_slurm.backends.slurm import commands
+from notebook_slurm.client import api
 from notebook_slurm.client.doctor import findings, probe
 from notebook_slurm.client.doctor.findings import QUEUE_SECONDS, Finding, Result, describe_state, wait_for
 from notebook_slurm.client.run import Run
-from notebook_slurm.client.submit import common
 from notebook_slurm.config import settings
 from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import Options
 from notebook_slurm.errors import NotebookSlurmError
-from notebook_slurm.store import locks
+from notebook_slurm.lifecycle.kinds import Kind
+from notebook_slurm.lifecycle.states import State
+from notebook_slurm.store.files import locks
 
 _SIGNAL_SECONDS = 60
 
@@ -76,7 +78,7 @@ def _follow(run: Run) -> Iterator[Finding]:
     how = "as a new job, since Slurm would not requeue it" if len(history.submissions) > 1 else "after a requeue"
     yield Finding(Result.OK, "requeue", f"the run went on {how}, in {time.monotonic() - began:.0f} s")
 
-    if wait_for(run, lambda: run.state == "completed", QUEUE_SECONDS):
+    if wait_for(run, lambda: run.state == State.COMPLETED, QUEUE_SECONDS):
         yield from _findings_from_result(run)
     else:
         yield Finding(
@@ -88,8 +90,8 @@ def examine(call: Options, options: Options) -> Iterator[Finding]:
     """Yield the findings of the first job. `call` holds the user's options, and `options` adds the settings."""
     ours = {"save_signal": "USR1", "save_grace": "1s", "max_requeues": 1}
     try:
-        arguments = (settings.root(options), bool(plan(options, "function").gpus))
-        run = common.submit(probe.run, *arguments, **findings.options_for_job(call, "doctor") | ours)
+        arguments = (settings.root(options), bool(plan(options, Kind.FUNCTION).gpus))
+        run = api.submit(probe.run, *arguments, **findings.options_for_job(call, "doctor") | ours)
     except NotebookSlurmError as error:
         yield Finding(Result.FAIL, "job", str(error))
         return
@@ -100,7 +102,7 @@ def examine(call: Options, options: Options) -> Iterator[Finding]:
             yield from _follow(run)
     finally:
         run.cancel()
-    if run.state == "completed":
+    if run.state == State.COMPLETED:
         findings.remove(run)
     else:
         yield findings.where_to_look(run)

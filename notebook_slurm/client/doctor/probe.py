@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from notebook_slurm.store import locks
+from notebook_slurm.store.files import locks
 from notebook_slurm.store.folder import RunFolder
 
 READY, SIGNALLED, RESTARTED = "waiting for a signal", "the signal arrived", "started again"
@@ -47,7 +47,7 @@ def _try_locks(folder: RunFolder) -> str | None:
     try:
         if locks.try_to_take(lock_held_by_doctor(folder), "probe"):
             return "it could take a lock that this machine holds"
-        with folder.submitting():
+        with folder.requests_lock():
             return None
     except OSError as error:
         return f"it cannot take a lock: {error.strerror}"

@@ -10,13 +10,15 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from notebook_slurm.client import api
 from notebook_slurm.client.doctor import findings
 from notebook_slurm.client.doctor.findings import QUEUE_SECONDS, Finding, Result, describe_state, wait_for
 from notebook_slurm.client.run import Run
-from notebook_slurm.client.submit import fit
 from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import Options
 from notebook_slurm.errors import NotebookSlurmError, SlurmError
+from notebook_slurm.lifecycle.kinds import Kind
+from notebook_slurm.lifecycle.states import State
 
 _STEPS = 200
 _STEPS_BEFORE_REQUEUE = 5
@@ -46,7 +48,7 @@ def _submit(call: Options, has_gpus: bool, waits_for_requeue: bool) -> Run:
     loader = DataLoader(TensorDataset(points, points.sum(dim=1, keepdim=True)), batch_size=8, shuffle=True)
     trainer = {"accelerator": "gpu" if has_gpus else "cpu", "max_steps": _STEPS, "max_epochs": -1}
     trainer |= {"logger": False, "enable_checkpointing": False}
-    return fit.fit(model, loader, trainer=trainer, **findings.options_for_job(call, "doctor-fit"))
+    return api.fit(model, loader, trainer=trainer, **findings.options_for_job(call, "doctor-fit"))
 
 
 def _compare(requeued: Run, left_alone: Run) -> Finding:
@@ -60,7 +62,7 @@ def _compare(requeued: Run, left_alone: Run) -> Finding:
     first, second = requeued.result().state_dict(), left_alone.result().state_dict()
     difference = max(float((first[name] - second[name]).abs().max()) for name in first)
     subject = f"on {where}, a fit that {how_it_resumed}"
-    if difference == 0 and how_it_resumed.startswith("resumed"):
+    if difference == 0 and any(attempt.resumes for attempt in requeued.tracker.history.attempts):
         return Finding(Result.OK, "training", f"{subject} has the weights of one left alone, bit for bit")
     nodes = ", ".join(each.nodes for run in (requeued, left_alone) for each in run.tracker.history.attempts)
     advice = f"If these nodes have different hardware ({nodes}), keep to one kind with --constraint."
@@ -69,7 +71,7 @@ def _compare(requeued: Run, left_alone: Run) -> Finding:
 
 def _completes(run: Run) -> bool:
     wait_for(run, lambda: not run.tracker.is_live, QUEUE_SECONDS)
-    return run.state == "completed"
+    return run.state == State.COMPLETED
 
 
 def _did_not_finish(run: Run) -> Finding:
@@ -97,7 +99,7 @@ def _train_twice(call: Options, has_gpus: bool, runs: list[Run]) -> Finding:
 def examine(call: Options, options: Options) -> Iterator[Finding]:
     runs: list[Run] = []
     try:
-        finding = _train_twice(call, bool(plan(options, "fit").gpus), runs)
+        finding = _train_twice(call, bool(plan(options, Kind.FIT).gpus), runs)
     except NotebookSlurmError as error:
         finding = Finding(Result.FAIL, "training", str(error))
     finally:

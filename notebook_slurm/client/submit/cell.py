@@ -9,16 +9,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
-from notebook_slurm.lifecycle.kinds import Kind
-from notebook_slurm.client.watching.tracker import Tracker
-from notebook_slurm.client.submit.session_choice import Placement
-from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import common, session_choice
 from notebook_slurm.client.submit.checks import trainer_devices
+from notebook_slurm.client.submit.session_choice import Placement
+from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.config import settings
 from notebook_slurm.config.layout import device_count, plan
 from notebook_slurm.config.options import Options, combine
 from notebook_slurm.errors import UsageError, did_you_mean
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.payload import trainers
 from notebook_slurm.payload.inspection import variables_read
 

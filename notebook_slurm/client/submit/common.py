@@ -155,7 +155,7 @@ def packed(
         notebooks = [each for each in packer.definitions if not fork or each not in fork.definitions]
         for notice in redefined.notices(notebooks, packer.named):
             print(notice)
-        gpu_requests.name_cpu_variables(parts, options, spec.kind)
+        gpu_requests.warn_of_cpu_variables(parts, options, spec.kind)
         size = folder.payload.stat().st_size
         if size + sum(data.sizes[path.name] for path in data.written) >= sizes.WORTH_SAYING:
             print(sizes.describe(parts, size + sum(data.sizes.values())))

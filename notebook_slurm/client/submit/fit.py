@@ -4,18 +4,16 @@ import inspect
 import os
 import types
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from notebook_slurm.lifecycle.kinds import Kind
-from notebook_slurm.client.watching.tracker import Tracker
-from notebook_slurm.client.submit.session_choice import Placement
-from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import common, session_choice
 from notebook_slurm.client.submit.checks import gpu_requests, trainer_devices
-from notebook_slurm.config import options as option_rules
+from notebook_slurm.client.submit.session_choice import Placement
+from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.config import settings
 from notebook_slurm.config.options import Options
 from notebook_slurm.errors import UsageError, did_you_mean
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.payload import trainers
 from notebook_slurm.payload.loading import untrusted
 from notebook_slurm.private.torch import uncompiled
@@ -105,7 +103,9 @@ def has_stopping_rule(arguments: dict[str, Any]) -> bool:
     return any(limit is not None for limit in limits) or arguments.get("max_steps", -1) != -1
 
 
-def submit_fit(model: Any, data: tuple[Any, ...], trainer: Any, call: Options, fork: common.Fork | None = None) -> Tracker | None:
+def submit_fit(
+    model: Any, data: tuple[Any, ...], trainer: Any, call: Options, fork: common.Fork | None = None
+) -> Tracker | None:
     as_given, model = model, uncompiled(model)
     lightning = family(model)
     from notebook_slurm.client import weights

@@ -1,20 +1,16 @@
 """`run.fork`."""
 
 import math
-from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from notebook_slurm.client.watching.tracker import Tracker
-from notebook_slurm.client.submit.common import Fork
-from notebook_slurm.lifecycle.states import State
-from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import fit, session_capacity
+from notebook_slurm.client.submit.common import Fork
+from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.config import options as option_rules
-from notebook_slurm.config.options import Options
 from notebook_slurm.errors import UsageError
-from notebook_slurm.payload.packing import Definition
+from notebook_slurm.lifecycle.states import State
 
 _KEPT = ("checkpoint_every", "max_requeues")
 _LIMITS = ("max_epochs", "max_steps")
@@ -27,7 +23,9 @@ def _step_of(parent: Tracker, path: Path) -> int:
     return int(parent.outputs.read_checkpoint(path).get("global_step", 0))
 
 
-def submit_fork(parent: Tracker, model: Any, checkpoint: str | Path, lr: float | None, options: dict[str, Any]) -> Tracker | None:
+def submit_fork(
+    parent: Tracker, model: Any, checkpoint: str | Path, lr: float | None, options: dict[str, Any]
+) -> Tracker | None:
     history, call = parent.history, option_rules.parse(options)
     parent.folder.require_own()
     if not history.traits.result_is_model:
@@ -43,8 +41,11 @@ def submit_fork(parent: Tracker, model: Any, checkpoint: str | Path, lr: float |
         raise UsageError("A sharded checkpoint cannot be forked; fit again with ckpt_path.")
     is_at_end = state is State.COMPLETED and path.name == history.result
     if is_at_end and not call.keys() & _LIMITS:
-        raise UsageError(f"{parent.folder.id} has trained to its end, so say how far the fork goes: max_epochs or max_steps.")
-    step, epoch = _step_of(parent, path), parent.progress().latest.get("epoch", 0)
+        raise UsageError(
+            f"{parent.folder.id} has trained to its end, so say how far the fork goes: max_epochs or max_steps."
+        )
+    step, report = _step_of(parent, path), parent.progress().report
+    epoch = (report and report.epoch) or 0
     if 0 <= (call.get("max_steps") or -1) <= step or (is_at_end and 0 <= (call.get("max_epochs") or -1) < epoch):
         raise UsageError(f"That limit counts from the start of {parent.folder.id}, and is behind its step {step:,}.")
     unpacked, before = parent.outputs.unpack(), history.submission.options

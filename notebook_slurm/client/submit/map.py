@@ -3,20 +3,18 @@
 import dataclasses
 import os
 import shutil
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
-from notebook_slurm.lifecycle.kinds import Kind
-from notebook_slurm.client.watching.tracker import Tracker
-from collections.abc import Mapping
-from notebook_slurm.backends import followers
-from notebook_slurm.backends import jobs
+from notebook_slurm.backends import followers, jobs
 from notebook_slurm.backends.slurm import arrays
-from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import common
+from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.config import settings, values
 from notebook_slurm.config.options import Options, checked
 from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle.kinds import Kind
+from notebook_slurm.payload.data import files
 from notebook_slurm.store.folder import RunFolder, Spec, share
 from notebook_slurm.store.history import StoredHistory
 
@@ -25,6 +23,7 @@ def _copy(first: RunFolder, folder: RunFolder, spec: Spec) -> None:
     folder.create()
     share(first.payload, folder.payload)
     share(first.cells, folder.cells)
+    files.share_links(first, folder)
     shutil.copytree(first.code, folder.code, symlinks=True, copy_function=share, dirs_exist_ok=True)
     folder.write_spec(spec)
 

@@ -21,7 +21,9 @@ def submit_script(file: Path, argv: Sequence[object], given: Mapping[str, object
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{file} is not a Python script that can run: {error}.") from None
     text, placement = source.decode(errors="replace"), common.place_plainly(Kind.SCRIPT, given)
-    folder, spec, options = common.plan(Kind.SCRIPT, file.stem, gpu_requests.with_a_task_per_gpu(text, placement.options))
+    folder, spec, options = common.plan(
+        Kind.SCRIPT, file.stem, gpu_requests.with_a_task_per_gpu(text, placement.options)
+    )
     if common.print_if_dry_run(folder, spec, options):
         return None
     spec.argv = [str(file), *map(str, argv)]

@@ -2,20 +2,18 @@
 
 import sys
 import types
-from typing import Any
-
-from notebook_slurm.lifecycle.kinds import Kind
-from notebook_slurm.client.watching.tracker import Tracker
 from collections.abc import Mapping
-from notebook_slurm.client.submit.run_folder import building
-from notebook_slurm.lifecycle.events import SessionSecrets
-from notebook_slurm.store import index
-from notebook_slurm.client.session import Session
+
 from notebook_slurm.client.submit import common, session_capacity, session_choice
+from notebook_slurm.client.submit.run_folder import building
+from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.config import secrets, settings
 from notebook_slurm.config.layout import plan
 from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle.events import SessionSecrets
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.payload import code_copy, versions
+from notebook_slurm.store import index
 
 _ONLY_FOR_RUNS = ("after", "check", "save_signal")
 # They describe the kernel, read a job's settings as they are imported, or may start a GPU or threads.

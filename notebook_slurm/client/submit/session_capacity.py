@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator
 
 from notebook_slurm import installation
-from notebook_slurm.lifecycle.kinds import TRAITS, Kind
 from notebook_slurm.backends.choosing import placed
 from notebook_slurm.config import secrets, values
 from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import MEMORY, SBATCH, Options, asks_for_gpus, combine, flag, split_gres
+from notebook_slurm.lifecycle.kinds import TRAITS, Kind
 from notebook_slurm.store.history import StoredHistory
 from notebook_slurm.ui.views.summary import counted, until
 

@@ -6,18 +6,17 @@ import math
 import random
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from notebook_slurm.lifecycle.kinds import Kind
-from notebook_slurm.client.watching.tracker import Tracker
-from dataclasses import dataclass
 from notebook_slurm.client.submit import common, fit, session_choice
 from notebook_slurm.client.submit.checks import sweep_search, sweep_size
-from notebook_slurm.client.sweep import Sweep
+from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.config import options as option_rules
 from notebook_slurm.config import values
 from notebook_slurm.config.options import Options, checked
 from notebook_slurm.errors import UsageError, did_you_mean
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.payload import trainers
 
 
@@ -109,7 +108,10 @@ def submit_sweep(
     if form == "class" and stop is None and scheduler is None:
         print("With no `stop` and no scheduler, each trial runs until its step() returns done=True.")
     work["tune_arguments"] |= {"stop": stop} | ({"checkpoint_at_end": True} if form == "class" else {})
-    cpus, gpus = checked("trial_cpus", how.trial_cpus, values.share), checked("trial_gpus", how.trial_gpus, values.share)
+    cpus, gpus = (
+        checked("trial_cpus", how.trial_cpus, values.share),
+        checked("trial_gpus", how.trial_gpus, values.share),
+    )
     if cpus == 0:
         raise UsageError("A trial needs some CPU; trial_cpus may be a fraction, such as 0.5.")
     work["resources"], work["own_resources"] = sweep_size.of_trial(trainable, form, cpus, gpus)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.store.lines import last_write
+from notebook_slurm.store.files.lines import last_write
 
 _SECONDS = 2
 

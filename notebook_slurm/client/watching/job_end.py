@@ -10,7 +10,9 @@ from notebook_slurm.lifecycle.status import JobView, Status, infer_end
 from notebook_slurm.store import last_words
 from notebook_slurm.store.history import StoredHistory
 
-_FULL_DISK = "the disk that holds its folder is full, so the job could not record how it ended. Free space and resume it"
+_FULL_DISK = (
+    "the disk that holds its folder is full, so the job could not record how it ended. Free space and resume it"
+)
 
 
 def _why_it_died(history: StoredHistory, backend: Backend, log: str) -> str:

@@ -20,9 +20,9 @@ from notebook_slurm.client.watching.requeue_hold import RequeueHold
 from notebook_slurm.errors import SlurmError, UsageError
 from notebook_slurm.lifecycle.states import LIVE, Cause, State
 from notebook_slurm.lifecycle.status import JobView, Status, current_status
+from notebook_slurm.store.files.lines import Follower
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import StoredHistory
-from notebook_slurm.store.lines import Follower
 from notebook_slurm.store.metrics import Metrics, Progress, Series
 from notebook_slurm.store.metrics.outlines import Outlines
 
@@ -85,7 +85,8 @@ class Tracker:
         with self.lock:
             end = self.inferred_end
             job = self.job if self._phase[0] == self.history.submission.number else None
-            return current_status(self.history, job, _DELETED if self._is_deleted else end and end.status)
+            inferred = end.status if end else None
+            return current_status(self.history, job, _DELETED if self._is_deleted else inferred)
 
     @property
     def notes(self) -> list[tuple[float, str]]:

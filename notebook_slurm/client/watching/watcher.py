@@ -57,7 +57,9 @@ class Watcher:
             self._wakes += 1
             for name, step in (("files", self._follow_files), ("queue", self._follow_queue)):
                 if name not in self._threads:
-                    threading.Thread(target=self._repeat, args=(name, step), name=f"notebook-slurm {name}", daemon=True).start()
+                    threading.Thread(
+                        target=self._repeat, args=(name, step), name=f"notebook-slurm {name}", daemon=True
+                    ).start()
                     self._threads.add(name)
 
     def _repeat(self, name: str, step: Callable[[Watched], None]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.payload import trainers
 from notebook_slurm.runtime.worker.link import Link
 
@@ -22,7 +23,7 @@ def for_job(link: Link, given: dict[str, Any], lightning: ModuleType) -> dict[st
         for launcher in ("ddp_notebook", "ddp_fork", "ddp_spawn"):
             arguments["strategy"] = strategy = strategy.replace(launcher, "ddp")
     environments = importlib.import_module(f"{lightning.__name__}.plugins.environments")
-    if submission.session or link.history.spec.kind == "cell":
+    if submission.session or link.history.spec.kind is Kind.CELL:
         # The default logger names its folder after the job, which here has more than one fit.
         environments.SLURMEnvironment.job_id = staticmethod(lambda: None)
     environment = environments.ClusterEnvironment

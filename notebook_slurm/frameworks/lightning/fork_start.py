@@ -151,7 +151,7 @@ def _guessed_beginnings(checkpoint: dict[str, Any], now: dict[str, Any]) -> dict
     return {"optimizers": optimizers, "schedulers": now["schedulers"]}
 
 
-class Branch:
+class ForkStart:
     """Edits the parent's checkpoint while Lightning loads it, so that it suits the fork's model and optimizers."""
 
     def __init__(self, internals: Internals, fork: dict[str, Any], note: Callable[[str], None]) -> None:

@@ -10,14 +10,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from notebook_slurm.config.layout import device_count
 from notebook_slurm.errors import UsageError
 from notebook_slurm.frameworks.lightning import arguments, call_sites, managed
 from notebook_slurm.frameworks.lightning.private import Internals
 from notebook_slurm.frameworks.lightning.reporting import Reporter
+from notebook_slurm.lifecycle.messages import AfterSave, CheckpointDetails, SaveOrder
+from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.resume import verify
-from notebook_slurm.runtime.worker.gates import Order
-from notebook_slurm.runtime.worker.link import END_OF_LOOP, Interrupted, Link, Stopped
+from notebook_slurm.runtime.worker.link import Interrupted, Link, Stopped
 from notebook_slurm.store import checkpoints
 
 _AFTER_ALL_LOOPS = 1 << 32  # `job.steps` numbers its loops from 0
@@ -25,17 +28,17 @@ _calls: Counter[str] = Counter()
 
 
 def _identify(link: Link) -> str:
-    """The same in every attempt, and on every rank."""
+    """Return a name for this fit that is the same in every attempt, and on every rank."""
     _calls[site := call_sites.of_caller()] += 1
     key = f"fit {_calls.total()}"
     if link.rank == 0:
         link.share(key, verify.digest([site, _calls[site]])[:8])
     while key not in link.shared:
         time.sleep(0.005)
-    return str(link.shared[key])
+    return link.shared[key]
 
 
-class _FitLine:
+class _FitChannel:
     """The link, as one of several fits sees it: with checkpoints and memos of its own."""
 
     def __init__(self, link: Link, trainer: Any) -> None:
@@ -46,7 +49,7 @@ class _FitLine:
         self.announce_loop, self.note, self.save_order = link.announce_loop, link.note, link.save_order
         self.expected_batch = link.expected_batch
         own = [each for each in link.history.checkpoints.values() if each.loop == self._loop]
-        usable = [each for each in own if each.cause == END_OF_LOOP or each is link.resumes]
+        usable = [each for each in own if each.cause is Cause.END_OF_LOOP or each is link.resumes]
         self.resumes = next(
             (each for each in reversed(usable) if checkpoints.location(link.folder, each).exists()), None
         )
@@ -69,11 +72,13 @@ class _FitLine:
     def record_next_batch(self, checkpoint: str, digest: str) -> None:
         self._link.record_next_batch(self._own(checkpoint), digest)
 
-    def save(self, order: Order, path: Path, write: Callable[[Path], object] | None, **about: Any) -> str:
-        if order["cause"] == "result":
-            order, about["resumable"] = order | {"cause": END_OF_LOOP, "loop": self._loop}, True
-        about |= {"step": self.steps_before + about["step"], "loop": self._loop}
-        return self._link.save(order, path.with_name(self._own(path.name)), write, **about)
+    def save(
+        self, order: SaveOrder, path: Path, write: Callable[[Path], object] | None, details: CheckpointDetails
+    ) -> AfterSave:
+        details = replace(details, step=self.steps_before + details.step, loop=self._loop)
+        if order.cause is Cause.RESULT:  # the cell goes on, so a later attempt may have to load this
+            order, details = SaveOrder(Cause.END_OF_LOOP, loop=self._loop), replace(details, resumable=True)
+        return self._link.save(order, path.with_name(self._own(path.name)), write, details)
 
 
 def adapt(link: Link, given: dict[str, Any], family: str) -> dict[str, Any]:
@@ -99,21 +104,21 @@ def fit(link: Link, trainer: Any, family: str, *args: Any, **kwargs: Any) -> Non
         raise Stopped
     if not internals.saves_one_plain_file():
         raise UsageError("A sharded strategy cannot be resumed from a cell; give the model to %slurm_fit.")
-    line = _FitLine(link, trainer)
-    resumes, steps_before = line.resumes, line.steps_before
-    if resumes and resumes.cause == END_OF_LOOP:
-        managed.load_ended(line, internals, *args, **kwargs)
+    channel = _FitChannel(link, trainer)
+    resumes, steps_before = channel.resumes, channel.steps_before
+    if resumes and resumes.cause is Cause.END_OF_LOOP:
+        managed.load_ended(channel, internals, *args, **kwargs)
         link.step = resumes.step
         return
     if link.history.submission.gpus > link.world_size and link.rank == 0 and not link.resumes:
         link.note(f'the Trainer uses {link.world_size} of the job\'s GPUs; strategy="ddp" gives it them all')
     reporter = Reporter(link, internals, steps_before)
-    conductor = managed.fit(line, internals, reporter, *args, **kwargs)
-    link.step, link.stopped = steps_before + trainer.global_step, conductor.verdict == "stop"
+    saver = managed.fit(channel, internals, reporter, *args, **kwargs)
+    link.step, link.stopped = steps_before + trainer.global_step, saver.after_save is AfterSave.STOP
     reporter.announce_best()
-    if conductor.verdict == "continue":
-        conductor.save_result(for_later_code=True)
+    if saver.after_save is AfterSave.CONTINUE:
+        saver.save_result(for_later_code=True)
         return
-    conductor.close_loggers()
-    if conductor.verdict == "exit":
+    saver.close_loggers()
+    if saver.after_save is AfterSave.EXIT:
         raise Interrupted

@@ -10,7 +10,7 @@ from typing import Any
 
 from notebook_slurm.frameworks.lightning import private
 from notebook_slurm.frameworks.lightning.private import Internals
-from notebook_slurm.frameworks.lightning.save_channel import Line
+from notebook_slurm.frameworks.lightning.save_channel import SaveChannel
 from notebook_slurm.store.folder import whole_file
 
 
@@ -23,9 +23,9 @@ def _rows(logger: Any) -> Iterator[list[str]]:
 class Loggers:
     """The Trainer's loggers on rank 0, which continue in the versions that earlier attempts opened."""
 
-    def __init__(self, line: Line, internals: Internals) -> None:
+    def __init__(self, channel: SaveChannel, internals: Internals) -> None:
         family = internals.family
-        self._all = internals.trainer.loggers if line.rank == 0 else []
+        self._all = internals.trainer.loggers if channel.rank == 0 else []
         kinds = importlib.import_module(f"{family}.loggers")
         self._csv, self._tensorboard, self._wandb = (
             [logger for logger in self._all if isinstance(logger, kind)]
@@ -33,12 +33,12 @@ class Loggers:
         )
         self._csv_rows = [0] * len(self._csv)
         versioned = [*self._csv, *self._tensorboard, *self._wandb]
-        earlier_versions = line.recall("logger_versions") or []
+        earlier_versions = channel.recall("logger_versions") or []
         # Left to itself each would open a new version, and ModelCheckpoint would forget its best with the folder.
         for logger, version in zip(versioned, earlier_versions, strict=False):
             private.set_logger_version(logger, version)
         for index, logger in enumerate(self._csv):
-            if line.is_resumed:
+            if channel.is_resumed:
                 private.open_csv_keeping_rows(logger, family)
             else:  # it may hold an earlier fit's rows
                 logger.save()
@@ -47,7 +47,7 @@ class Loggers:
         for logger in self._wandb:
             _ = logger.experiment  # starting its run gives it its id
         if versioned:
-            line.remember("logger_versions", [logger.version for logger in versioned])
+            channel.remember("logger_versions", [logger.version for logger in versioned])
 
     def _counter(self, index: int) -> Callable[..., None]:
         def count(log: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 from notebook_slurm.frameworks.lightning.loggers import Loggers
 from notebook_slurm.frameworks.lightning.private import Internals
 from notebook_slurm.frameworks.lightning.reporting import Reporter
-from notebook_slurm.frameworks.lightning.save_channel import Line
+from notebook_slurm.frameworks.lightning.save_channel import SaveChannel
 from notebook_slurm.frameworks.lightning.saving import rank_states
-from notebook_slurm.frameworks.lightning.saving.fit_saver import Conductor
+from notebook_slurm.frameworks.lightning.saving.fit_saver import FitSaver
 from notebook_slurm.frameworks.lightning.saving.position import DataPosition
 from notebook_slurm.frameworks.lightning.saving.snapshot import Snapshots
 from notebook_slurm.payload.loading import untrusted
@@ -51,18 +51,18 @@ def _follow_moved_folders(trainer: Any, checkpoint: dict[str, Any]) -> None:
         _follow_moved_folder(callback, checkpoint.get("callbacks", {}).get(callback.state_key, {}))
 
 
-def _fit(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
+def _fit(channel: SaveChannel, internals: Internals, *args: Any, **kwargs: Any) -> None:
     """Call `Trainer.fit` with these arguments. The fit's own checkpoint, if it has one, wins over `ckpt_path`."""
     trainer = internals.trainer
     arguments = inspect.signature(trainer.fit).bind(*args, **kwargs).arguments
-    path = arguments["ckpt_path"] = line.resumes_from or arguments.get("ckpt_path")
+    path = arguments["ckpt_path"] = channel.resumes_from or arguments.get("ckpt_path")
     internals.leave_signals_and_resuming_to_us(path)
-    if line.resumes_from or arguments.get("weights_only") is None:  # the user's own word on their file stands
+    if channel.resumes_from or arguments.get("weights_only") is None:  # the user's own word on their file stands
         arguments |= prepare_to_load(internals, path)
-    if line.resumes_from:
+    if channel.resumes_from:
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
         warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
-    if line.is_resumed:
+    if channel.is_resumed:
         internals.on_checkpoint_read(lambda checkpoint: _follow_moved_folders(trainer, checkpoint))
     try:
         trainer.fit(**arguments)
@@ -70,22 +70,22 @@ def _fit(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
         internals.release()
 
 
-def fit(line: Line, internals: Internals, reporter: Reporter | None, *args: Any, **kwargs: Any) -> Conductor:
+def fit(channel: SaveChannel, internals: Internals, reporter: Reporter | None, *args: Any, **kwargs: Any) -> FitSaver:
     """Train until the fit ends or is interrupted, and return the object that saves it."""
-    conductor = Conductor(line, internals, Loggers(line, internals), reporter)
-    _fit(line, internals, *args, **kwargs)
-    return conductor
+    saver = FitSaver(channel, internals, Loggers(channel, internals), reporter)
+    _fit(channel, internals, *args, **kwargs)
+    return saver
 
 
-def load_ended(line: Line, internals: Internals, *args: Any, **kwargs: Any) -> None:
+def load_ended(channel: SaveChannel, internals: Internals, *args: Any, **kwargs: Any) -> None:
     """Leave the model and the Trainer as a fit that has ended left them."""
     states: list[bytes] = []
     snapshots: list[Snapshots] = []
     position = DataPosition(internals, is_resuming=True)
-    Loggers(line, internals)
+    Loggers(channel, internals)
     internals.drop_learning_rate_finders()
-    internals.on_checkpoint_read(lambda checkpoint: states.append(rank_states.of_rank(checkpoint, line.rank)))
+    internals.on_checkpoint_read(lambda checkpoint: states.append(rank_states.of_rank(checkpoint, channel.rank)))
     internals.before_fit_start(lambda: snapshots.append(Snapshots(internals, position, is_sharded=False)))
     device = internals.trainer.strategy.root_device
-    internals.instead_of_training(lambda: snapshots[0].restore_end(verify.thaw(states[0], device)))
-    _fit(line, internals, *args, **kwargs)
+    internals.instead_of_training(lambda: snapshots[0].restore_end(verify.load(states[0], device)))
+    _fit(channel, internals, *args, **kwargs)

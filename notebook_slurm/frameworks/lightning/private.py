@@ -183,7 +183,7 @@ class Internals:
     def before_validation_batch(self, listener: Callable[[], object]) -> None:
         self._call_before(self._validation, "_evaluation_step", listener)
 
-    def leave_fit(self) -> BaseException:
+    def exit_exception(self) -> BaseException:
         """Return an exception that, when raised, tears the Trainer down and returns from `fit` without a failure."""
         exit: BaseException = self._module("utilities.exceptions")._TunerExitException()
         return exit

@@ -11,6 +11,7 @@ import torch
 
 from notebook_slurm.errors import UsageError
 from notebook_slurm.frameworks.lightning.private import Internals
+from notebook_slurm.lifecycle.events import BestCheckpoint
 from notebook_slurm.runtime.task import cpus_of_task
 from notebook_slurm.runtime.worker.link import Link
 from notebook_slurm.store.metrics import ProgressReport, frozen_number
@@ -142,5 +143,5 @@ class Reporter:
             if getattr(callback, "monitor", None) and callback.best_model_path:
                 if callback.best_model_path != self._best_path:
                     self._best_path = callback.best_model_path
-                    self._link.remember("best", self._best_path)
+                    self._link.record(BestCheckpoint(str(self._best_path)))
                 return

@@ -16,13 +16,16 @@ from notebook_slurm.frameworks.ray.environment import NodeResources
 from notebook_slurm.frameworks.ray.node import Daemons
 from notebook_slurm.frameworks.ray.recording import Recorder
 from notebook_slurm.frameworks.ray.saving.resuming import Resumption
-from notebook_slurm.frameworks.ray.saving.retrying import retried
 from notebook_slurm.frameworks.ray.saving.saver import Saver
 from notebook_slurm.frameworks.ray.work import SweepWork
+from notebook_slurm.lifecycle.events import Answer, Request
+from notebook_slurm.lifecycle.messages import AfterSave, SaveOrder
+from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.payload.packing import Payload, by_name
-from notebook_slurm.runtime.wire import Message
+from notebook_slurm.runtime.worker.failures import ExplainedFailure
 from notebook_slurm.runtime.worker.link import Interrupted, Link
-from notebook_slurm.runtime.worker.main import Failure
+from notebook_slurm.store.files.patience import retried
+from notebook_slurm.store.metrics import ProgressReport
 from notebook_slurm.store.trials import Trials, TrialState
 
 _TIDYING_SECONDS = 3
@@ -123,7 +126,7 @@ class Driver:
         trials = self._recorded.each.values()
         failed = [trial for trial in trials if trial.state is TrialState.FAILED]
         if failed and len(failed) == len(trials):
-            raise Failure(f"every trial failed; {failed[0].id}: {failed[0].cause}", failed[0].traceback)
+            raise ExplainedFailure(f"every trial failed; {failed[0].id}: {failed[0].cause}", failed[0].traceback)
         if failed:
             self._link.note(f"{len(failed)} of {len(trials)} trials failed; {failed[0].id}: {failed[0].cause}")
 
@@ -139,8 +142,8 @@ class Driver:
 
     def _between_steps(self) -> None:
         self._daemons.check()
-        while not self._link.asked.empty():
-            self._stop_trial(self._link.asked.get())
+        while not self._link.requests.empty():
+            self._stop_trial(self._link.requests.get())
         trials = self._controller.trials
         self._has_unsaved_ends |= self._recorder.record(trials)
         self._report_progress(trials)
@@ -157,22 +160,20 @@ class Driver:
 
     def _report_progress(self, trials: list[private.RayTrial]) -> None:
         total = max(self._controller.total, len(trials))
-        self._link.metrics.progress = {
-            "step": sum(trial.is_finished() for trial in trials),
-            "total_steps": int(total) if math.isfinite(total) and total < 2**62 else None,
-            "unit": "trial",
-        }
+        finished = sum(trial.is_finished() for trial in trials)
+        is_bounded = math.isfinite(total) and total < 2**62
+        self._link.metrics.progress = ProgressReport(finished, int(total) if is_bounded else None, unit="trial")
 
     def _save_if_due(self) -> None:
-        verdict = self._saver.advance()
-        if verdict == "stop":
+        after_save = self._saver.advance()
+        if after_save is AfterSave.STOP:
             raise _Stopped
-        if verdict != "continue":
+        if after_save is not AfterSave.CONTINUE:
             raise Interrupted
         # So that finished trials stay finished if a node crashes.
         if self._has_unsaved_ends and self._snapshotting.is_due:
             with self._snapshotting.doing():
-                self._saver.write_snapshot({"waits": False, "cause": "trial ended"})
+                self._saver.write_snapshot(SaveOrder(Cause.TRIAL_ENDED))
             self._has_unsaved_ends = False
 
     def _require_room_for(self, trial: private.RayTrial) -> None:
@@ -185,13 +186,13 @@ class Driver:
         metric, reported = self._work["metric"], self._recorder.reported_metrics
         if metric and metric not in reported and self._recorder.has_completed_a_trial:
             names = ", ".join(sorted(reported)) or "nothing"
-            raise Failure(f"a trial completed, and none has reported {metric}; they report {names}", "")
+            raise ExplainedFailure(f"a trial completed, and none has reported {metric}; they report {names}")
 
-    def _stop_trial(self, request: Message) -> None:
+    def _stop_trial(self, request: Request) -> None:
         for trial in self._controller.trials:
-            if trial.trial_id == request["trial"] and not trial.is_finished():
+            if trial.trial_id == request.trial and not trial.is_finished():
                 self._ledger.stopped_early.append(trial.trial_id)
                 self._controller.stop_trial(trial)
                 self._link.note(f"trial {trial.trial_id} stopped")
         self._has_unsaved_ends |= self._recorder.record(self._controller.trials)
-        self._link.send("record", record={"type": "answer", "id": request["id"]})
+        self._link.record(Answer(request.id))

@@ -13,9 +13,9 @@ from typing import NoReturn
 
 from notebook_slurm.frameworks.ray import private
 from notebook_slurm.frameworks.ray.environment import NodeResources
+from notebook_slurm.runtime.worker.failures import ExplainedFailure
 from notebook_slurm.runtime.worker.link import SHIELDED, Link
-from notebook_slurm.runtime.worker.main import Failure
-from notebook_slurm.store.lines import Follower
+from notebook_slurm.store.files.lines import Follower
 
 _MARKERS = re.compile(rb"^:(job_id|task_name|actor_name|task_attempt_\w+):.*\n", re.MULTILINE)
 
@@ -84,7 +84,7 @@ class Daemons:
             answer = RuntimeError(f"Ray was killed on {socket.gethostname()}; does the job have enough memory?")
         if isinstance(answer, Exception):
             errors = sorted(self._link.scratch.glob("session_2*/logs/[rg][ac][ys]*.err"))
-            raise Failure(str(answer), "".join(path.read_text(errors="replace")[-2000:] for path in errors))
+            raise ExplainedFailure(str(answer), "".join(path.read_text(errors="replace")[-2000:] for path in errors))
         return str(answer)
 
     def check(self) -> None:

@@ -27,7 +27,7 @@ from notebook_slurm.frameworks.ray.messages import CountFrom, Done, Failed, From
 from notebook_slurm.frameworks.ray.trial_link import TrialLink
 from notebook_slurm.frameworks.ray.work import SweepWork
 from notebook_slurm.payload import code_copy
-from notebook_slurm.runtime.worker import main
+from notebook_slurm.runtime.worker import failures
 from notebook_slurm.runtime.worker.unpack import unpack
 from notebook_slurm.store.folder import RunFolder
 
@@ -129,9 +129,9 @@ class Trial:
             self._call(work)
             self._tell(Done())
         except BaseException as error:
-            described = main.describe(error)
-            print(f"trial {self._link.trial_id} failed:\n{described['traceback']}", end="", file=sys.stderr)
-            self._tell(Failed(described["cause"], described["traceback"]))
+            described = failures.describe(error)
+            print(f"trial {self._link.trial_id} failed:\n{described.traceback}", end="", file=sys.stderr)
+            self._tell(Failed(described.reason, described.traceback))
 
     def leave_for_ray(self, *_: object, **__: object) -> NoReturn:
         self._tell(NeedsRay())

@@ -5,19 +5,19 @@ interrupted goes on, and whatever the function reports before that point has bee
 """
 
 import queue
-import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from notebook_slurm.frameworks.lightning import takeover
 from notebook_slurm.frameworks.ray.messages import Start
+from notebook_slurm.frameworks.ray.saving import conversation
 from notebook_slurm.frameworks.ray.saving.snapshots import SavedFit, SavedTrial
-from notebook_slurm.runtime.wire import Wire
-from notebook_slurm.runtime.worker.gates import Order
+from notebook_slurm.lifecycle.events import TrialModel
+from notebook_slurm.lifecycle.messages import AfterSave, CheckpointDetails, SaveOrder
+from notebook_slurm.lifecycle.states import Cause
+from notebook_slurm.runtime import wire
 from notebook_slurm.store.folder import whole_file
 
 SAVED_FITS_FOLDER = "interrupted"  # in the trial's folder
@@ -31,14 +31,13 @@ class TrialLink:
     def __init__(self, start: Start) -> None:
         self.trial_id = start.context.trial_id
         self.checkpoint_folder = Path(start.context.trial_dir, SAVED_FITS_FOLDER)
-        self._wire = Wire(socket.create_connection((start.driver.host, start.driver.port)))
-        self._wire.send("hello", token=start.driver.token, role="worker", rank=self.trial_id)
+        driver, hello = start.driver, conversation.TrialHello(self.trial_id)
+        self._wire = wire.connect((driver.host, driver.port), driver.token, hello, conversation.ToTrial)
         messages = iter(self._wire)
-        welcome = next(messages)
-        self.ordinal: int = welcome["ordinal"]
-        self.attempt_number: int = welcome["attempt"]
-        if welcome["saved"]:
-            self.state = msgspec.convert(welcome["saved"], SavedTrial)
+        welcome: conversation.Welcome = next(messages)
+        self.ordinal, self.attempt_number = welcome.ordinal, welcome.attempt
+        if welcome.saved:
+            self.state = welcome.saved
         else:
             self.state = SavedTrial([], start.iteration, memos={}, score={}, started_from=start.checkpoint)
         self._fits = self.state.fits
@@ -46,11 +45,11 @@ class TrialLink:
         self.is_resumed = bool(self._fits)
         self._fit_index = -1  # of the fit that the function has come to
         self.resumes_from: Path | None = None
-        self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[SaveOrder] = queue.SimpleQueue()
 
         def listen() -> None:
-            for order in messages:
-                self._orders.put(order)
+            for message in messages:
+                self._orders.put(message.order)
 
         threading.Thread(target=listen, daemon=True).start()
 
@@ -67,7 +66,7 @@ class TrialLink:
         from notebook_slurm.frameworks.lightning.loggers import Loggers
         from notebook_slurm.frameworks.lightning.private import Internals
 
-        self._wire.send("model", module=type(model).__module__, name=type(model).__name__)
+        self._wire.send(conversation.ModelSeen(TrialModel(type(model).__module__, type(model).__name__)))
         internals = Internals(trainer, family)
         if trainer.world_size > 1 or internals.is_only_a_search():
             Loggers(self, internals)  # it opens the versions that later fits write to
@@ -81,21 +80,21 @@ class TrialLink:
             managed.load_ended(self, internals, model, *args, **kwargs)
             return
         try:
-            conductor = managed.fit(self, internals, None, model, *args, **kwargs)
-            if conductor.verdict == "exit":
-                conductor.close_loggers()
+            saver = managed.fit(self, internals, None, model, *args, **kwargs)
+            if saver.after_save is AfterSave.EXIT:
+                saver.close_loggers()
             else:
-                conductor.save_result(for_later_code=True)
+                saver.save_result(for_later_code=True)
         finally:
-            self._wire.send("looping", looping=False)
-        if conductor.verdict == "exit":
+            self._wire.send(conversation.Fitting(False))
+        if saver.after_save is AfterSave.EXIT:
             threading.Event().wait()  # until the job ends: returning would let the trial's function finish
 
     def announce_loop(self) -> None:
-        self._wire.send("looping", looping=True)
+        self._wire.send(conversation.Fitting(True))
 
     def note(self, text: str) -> None:
-        self._wire.send("note", text=f"trial {self.trial_id}: {text}")
+        self._wire.send(conversation.TrialNote(f"trial {self.trial_id}: {text}"))
 
     def recall(self, key: str) -> Any:
         return self.state.memos.get(f"{self._fit_index} {key}")
@@ -109,12 +108,14 @@ class TrialLink:
     def record_next_batch(self, checkpoint: str, digest: str) -> None:
         if self._fit_index < len(self._fits) and self._fits[self._fit_index].path.endswith(checkpoint):
             self._fits[self._fit_index].next_batch = digest
-            self._wire.send("next_batch", fits=msgspec.to_builtins(self._fits))
+            self._wire.send(conversation.FitsChanged(self._fits))
 
-    def save_order(self) -> Order | None:
+    def save_order(self) -> SaveOrder | None:
         return None if self._orders.empty() else self._orders.get()
 
-    def save(self, order: Order, path: Path, write: Callable[[Path], object] | None, **about: Any) -> str:
+    def save(
+        self, order: SaveOrder, path: Path, write: Callable[[Path], object] | None, details: CheckpointDetails
+    ) -> AfterSave:
         path, error = path.with_name(f"fit{self._fit_index}-{path.name}"), None
         try:
             path.parent.mkdir(exist_ok=True)
@@ -126,8 +127,8 @@ class TrialLink:
             for old in path.parent.glob("*.ckpt"):
                 if str(old) not in kept:
                     old.unlink()
-            self._fits[self._fit_index :] = [SavedFit(str(path), has_ended=order.get("cause") == "result")]
+            self._fits[self._fit_index :] = [SavedFit(str(path), has_ended=order.cause is Cause.RESULT)]
         except (OSError, RuntimeError) as failure:
             error = str(failure)
-        self._wire.send("saved", saved=msgspec.to_builtins(self.state), error=error)
-        return "exit" if order["waits"] and not error else "continue"
+        self._wire.send(conversation.TrialSaved(self.state, error))
+        return AfterSave.EXIT if order.is_last and not error else AfterSave.CONTINUE

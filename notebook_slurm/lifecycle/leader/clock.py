@@ -2,8 +2,8 @@
 
 import math
 
-from notebook_slurm.lifecycle.leader.interface import Context, DeadlineFound, FindDeadline
 from notebook_slurm.lifecycle.events import DeadlineKnown
+from notebook_slurm.lifecycle.leader.interface import Context, DeadlineFound, FindDeadline
 
 _SPARE_SECONDS = 10
 _ANSWER_SECONDS = 2  # how long the save for the time limit waits to hear whether the limit still stands

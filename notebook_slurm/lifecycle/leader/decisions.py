@@ -110,10 +110,10 @@ class Leader:
     def _advance(self) -> None:
         now = self._context.now
         self._clock.advance()
-        if self._cancelled_at is not None and self._terminated_at is None:
-            # The scheduler may be down. Waiting a moment keeps the work's own handler from getting SIGTERM twice.
-            if not self._setup.sigterm_follows_cancel or now - self._cancelled_at > SIGTERM_SECONDS:
-                self._terminate(Cause.CANCELLED)
+        # No SIGTERM comes if the scheduler is down. Waiting a moment keeps the work's handler from getting two.
+        wait = SIGTERM_SECONDS if self._setup.sigterm_follows_cancel else 0
+        if self._cancelled_at is not None and self._terminated_at is None and now - self._cancelled_at >= wait:
+            self._terminate(Cause.CANCELLED)
         if self._ranks.have_all_joined:
             while self._new_requests:
                 self._act_on(self._new_requests.pop(0))
@@ -320,7 +320,9 @@ class Leader:
         else:
             if self._first_failed_save == -math.inf:
                 self._first_failed_save = context.now
-                context.note(f"{intent.cause}: the save failed ({save.error}); training goes on while it is tried again")
+                context.note(
+                    f"{intent.cause}: the save failed ({save.error}); training goes on while it is tried again"
+                )
             self._next_try = context.now + RETRY_SECONDS
         context.tell_workers(messages.GoOn(AfterSave.CONTINUE))
 

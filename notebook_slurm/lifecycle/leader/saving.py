@@ -92,7 +92,7 @@ class StepSaver(Saver):
         save = self.current if self.current and order.serial == self._serial else Save(order.cause, context.now)
         files = {name: size for rank in sorted(parts) for name, size in parts[rank].files.items()}
         save.is_done, save.step, save.seconds = True, parts[0].details.step, context.now - save.began
-        save.error = next((part.error for part in parts.values() if part.error), None)
+        save.error = next((part.error for part in parts.values() if part.error is not None), None)
         if save.error is None:
             save.name = parts[0].name
             self._announce(save, parts[0], files)

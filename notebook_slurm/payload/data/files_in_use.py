@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from notebook_slurm.store import locks
+from notebook_slurm.store.files import locks
 from notebook_slurm.store.folder import RunFolder
 
 _PICKLED_NAME = re.compile(rb"\x8c\x20([0-9a-f]{32})")

@@ -12,7 +12,7 @@ from notebook_slurm.errors import UsageError
 from notebook_slurm.payload.data import files, stamps
 from notebook_slurm.payload.data.files import Place
 from notebook_slurm.store.folder import RunFolder, require_private
-from notebook_slurm.store.history import History
+from notebook_slurm.store.history import StoredHistory
 
 
 class Damaged(UsageError):
@@ -36,7 +36,7 @@ def _directories(folder: RunFolder) -> Iterator[Path]:
     yield folder.data
     yield files.links_folder(folder)
     # A run that has no links of its own may have been moved out of the root that it was submitted to.
-    history = History(folder)
+    history = StoredHistory(folder)
     for root in {each.options["root"] for each in history.submissions.values() if "root" in each.options}:
         yield Path(history.spec.cwd, os.path.expanduser(os.path.expandvars(root)), folder.data.name)
 

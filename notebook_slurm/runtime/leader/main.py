@@ -13,6 +13,7 @@ from notebook_slurm.backends.table import backend_of
 from notebook_slurm.config import values
 from notebook_slurm.errors import NotebookSlurmError
 from notebook_slurm.lifecycle import messages
+from notebook_slurm.lifecycle.events import Note
 from notebook_slurm.lifecycle.leader import interface
 from notebook_slurm.lifecycle.leader.decisions import Leader
 from notebook_slurm.lifecycle.leader.interface import Instruction, Setup, Stimulus
@@ -59,7 +60,7 @@ class LeaderProcess:
         self._polled_at = self._looked_for_mark_at = time.monotonic()
 
     def run(self) -> None:
-        keep_outlines(self._history.folder)
+        keep_outlines(self._history.folder, self._note_from_thread)
         poll_seconds = self._history.traits.poll_seconds
         while not self._leader.is_over:
             for hello, message in self._hub.listen(poll_seconds / 2):
@@ -109,6 +110,9 @@ class LeaderProcess:
             self._handle(interface.Superseded())
         elif history.declared_end and history.declared_end.by_user:
             self._handle(interface.EndedByUser())
+
+    def _note_from_thread(self, text: str) -> None:
+        self._answers.put(interface.Heard(Role.SUPERVISOR, 0, messages.Report(Note(text))))
 
     def _take_answers(self) -> None:
         while not self._answers.empty():

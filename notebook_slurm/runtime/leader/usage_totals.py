@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 from notebook_slurm.lifecycle.messages import Allocated, Message, UsageSample, WorkEnded
 from notebook_slurm.runtime.journal import Journal
-from notebook_slurm.store import lines, usage
+from notebook_slurm.store import usage
+from notebook_slurm.store.files import lines
 
 _IDLE_GPU_SECONDS = 120  # long enough for most work to load its data
 

@@ -19,8 +19,8 @@ from notebook_slurm.runtime.supervisor.stacks import Stacks
 from notebook_slurm.runtime.task import Task, package_copy_folder, run_folder, scratch_folder
 from notebook_slurm.runtime.wire import Wire, connect_to_leader
 from notebook_slurm.runtime.worker.main import run_worker
+from notebook_slurm.store.files.patience import FULL_DISK, SERVER_FAULTS, patiently
 from notebook_slurm.store.history import StoredHistory
-from notebook_slurm.store.patience import FULL_DISK, SERVER_FAULTS, patiently
 
 _TICK_SECONDS = 0.2
 _RELAYED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
@@ -92,7 +92,13 @@ def _lead(journal: Journal, ports: opening.Ports) -> None:
 
 class Supervisor:
     def __init__(
-        self, wire: Wire[ToSupervisor], worker_pid: int, leader_pid: int | None, postmortem: Postmortem, stacks: Stacks, log: Path
+        self,
+        wire: Wire[ToSupervisor],
+        worker_pid: int,
+        leader_pid: int | None,
+        postmortem: Postmortem,
+        stacks: Stacks,
+        log: Path,
     ):
         self._wire = wire
         self._worker_pid: int | None = worker_pid

@@ -4,16 +4,12 @@ import os
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict
 
 from notebook_slurm.lifecycle.events import Submission
 from notebook_slurm.lifecycle.messages import Allocated, GpuUsage, ToSupervisor, UsageSample
 from notebook_slurm.runtime import gpus
-from notebook_slurm.runtime.leader.journal import Journal
 from notebook_slurm.runtime.task import Task, node_share
-from notebook_slurm.runtime.wire import Message, Wire
-from notebook_slurm.store import lines, usage
-from notebook_slurm.store.history import History
+from notebook_slurm.runtime.wire import Wire
 from notebook_slurm.throttle import Throttle
 
 _FIRST_SECONDS = 1
@@ -61,7 +57,7 @@ def measure_task(wire: Wire[ToSupervisor], submission: Submission, task: Task) -
         throttle, then, busy_then = Throttle(_SECONDS, share=0.005), time.monotonic(), 0.0
         time.sleep(_FIRST_SECONDS)
         while wire.is_open:
-            with throttle.turn():
+            with throttle.measure():
                 now, (busy, memory) = time.monotonic(), _processes()
                 sample = UsageSample(
                     cpus_busy=max(busy - busy_then, 0) / (now - then),
@@ -71,7 +67,7 @@ def measure_task(wire: Wire[ToSupervisor], submission: Submission, task: Task) -
                 )
                 wire.send(sample)
                 then, busy_then = now, busy
-            time.sleep(throttle.wait)
+            time.sleep(throttle.seconds_until_due)
 
     if task.local_rank == 0:
         wire.send(Allocated(*node_share(submission)))

@@ -20,8 +20,8 @@ from notebook_slurm.runtime import network
 from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.runtime.task import Task
 from notebook_slurm.store import checkpoints, journals
+from notebook_slurm.store.files.patience import patiently
 from notebook_slurm.store.history import StoredHistory
-from notebook_slurm.store.patience import patiently
 
 _MISSING_SECONDS = 65  # NFS may go on saying for a minute that a file does not exist
 _LONGEST_WAIT_FOR_RANK_0 = 3600  # it may have to check a very large checkpoint

@@ -13,13 +13,12 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.runtime.frames import without_ours
-from notebook_slurm.payload import cell_sources
-from notebook_slurm.store.folder import RunFolder
-from notebook_slurm import installation
 from notebook_slurm.lifecycle.messages import Failure
 from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.lifecycle.status import MORE_MEMORY_NEEDED
+from notebook_slurm.payload import cell_sources
+from notebook_slurm.runtime.frames import without_ours
+from notebook_slurm.store.folder import RunFolder
 
 _SAMPLE_SECONDS = 0.2
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')

@@ -21,10 +21,10 @@ from notebook_slurm.runtime.task import Task, scratch_folder
 from notebook_slurm.runtime.wire import Wire
 from notebook_slurm.runtime.worker.gates import Gates
 from notebook_slurm.store import checkpoints
+from notebook_slurm.store.files.patience import PATIENCE_SECONDS, patiently, storage_error_behind
 from notebook_slurm.store.folder import part_of, publish
 from notebook_slurm.store.history import StoredHistory
 from notebook_slurm.store.metrics import MetricsWriter, Progress
-from notebook_slurm.store.patience import patiently, storage_error_behind
 
 # Carries a user's signal to the main thread, where we see its handler return.
 _RUN_HANDLER = signal.SIGRTMIN + 7
@@ -61,6 +61,8 @@ class Link:
         self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()  # those that are the workload's to answer
         self.relayed: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # what other workers have sent to this one
         self.stopped = False
+        # True while code between two job.steps loops runs again with weights that it did not see the first time.
+        self.shows_later_state = False
         self.counts_steps = False  # until a loop does, each `job.log` is a step
         self.send = wire.send
         self._wire = wire
@@ -157,7 +159,7 @@ class Link:
     @cached_property
     def metrics(self) -> MetricsWriter:
         """The writer of the run's metrics, which only rank 0 uses."""
-        writer = MetricsWriter(self.folder.metrics)
+        writer = MetricsWriter(self.folder.metrics, self.note)
         # Where work that saves by itself goes on from is not known, so nothing of its earlier attempts is dropped.
         if self.attempt.number > 1 and not self.history.submission.save_signal:
             writer.rewind(self.attempt.resumes_step)
@@ -225,13 +227,17 @@ class Link:
             if write is not None or self.rank == 0:
                 files.update(checkpoints.sizes(path))
 
+        def write_and_publish() -> None:
+            write_part()
+            publish_part()
+
         def report(error: str | None) -> None:
             with suppress(OSError):  # the leader removes what is left at the end of the attempt
                 part.unlink(missing_ok=True)
             self.send(messages.PartSaved(order, path.name, files, error, details))
 
         if order.cause is Cause.RESULT:
-            report(_error_of(lambda: self.save_result(lambda: (write_part(), publish_part()))))
+            report(_error_of(lambda: self.save_result(write_and_publish)))
             return AfterSave.CONTINUE
         error = _error_of(write_part)
         if order.is_last:
@@ -248,11 +254,21 @@ class Link:
         if "metrics" in vars(self):
             self.metrics.flush()
 
+    def finish(self) -> None:
+        """Write all that is left before the worker exits, waiting for the storage if need be."""
+        self.flush()
+        give_up_at = time.monotonic() + PATIENCE_SECONDS
+        while "metrics" in vars(self) and not self.metrics.flush():
+            if time.monotonic() > give_up_at:
+                self.note("the last metrics are lost, because they could not be written")
+                return
+            time.sleep(1)
+
 
 def _error_of(write: Callable[[], object]) -> str | None:
     """Call `write`, and return why it failed if it did. torch.save reports a full disk as a RuntimeError."""
     try:
         write()
     except (OSError, RuntimeError) as error:
-        return str(storage_error_behind(error) or error)
+        return str(storage_error_behind(error) or error) or type(error).__name__
     return None

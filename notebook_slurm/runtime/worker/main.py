@@ -3,10 +3,8 @@
 import gc
 import importlib
 import os
-import re
 import signal
 import sys
-import traceback
 import types
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +18,10 @@ from notebook_slurm.runtime.worker.forking import guard_forks
 from notebook_slurm.runtime.worker.link import SHIELDED, Interrupted, Link
 from notebook_slurm.store.history import StoredHistory
 
+_RETURNED_EARLY = (
+    "the work returned before it came back to the job.steps loop in which it was saved, so its result would be wrong."
+    " Name in job.steps all that decides which loops run, such as a count for early stopping, and submit it again"
+)
 _replaced_main = sys.modules["__main__"]  # still running, so its globals must not be collected
 
 
@@ -71,6 +73,8 @@ def run_worker(history: StoredHistory, task: Task, wire: Wire[ToWorker]) -> int:
     try:
         _prepare(link)
         importlib.import_module(history.traits.module).run(link)
+        if link.shows_later_state and not link.stopped:
+            raise failures.ExplainedFailure(_RETURNED_EARLY)
     except Interrupted:
         was_interrupted = True
     except BaseException as error:
@@ -78,7 +82,11 @@ def run_worker(history: StoredHistory, task: Task, wire: Wire[ToWorker]) -> int:
             raise
         failure = failures.describe(error)
     if os.getpid() == pid:
-        link.flush()
+        # After a last save the job may be about to be killed, and must get to requeue itself.
+        if was_interrupted:
+            link.flush()
+        else:
+            link.finish()
         has_used_a_gpu = bool(history.submission.gpus) and gpus.may_have_been_used()
         link.send(WorkEnded(failure, was_interrupted, link.has_users_handler(signal.SIGTERM), has_used_a_gpu))
         if failure:

@@ -3,11 +3,11 @@
 import gc
 import sys
 
-from notebook_slurm.store.patience import SERVER_FAULTS, patiently
 from notebook_slurm.payload import cell_sources, kernel_state, packing, versions
 from notebook_slurm.payload.data import devices
 from notebook_slurm.payload.packing import Payload
 from notebook_slurm.runtime.worker import link, start_methods
+from notebook_slurm.store.files.patience import SERVER_FAULTS, patiently
 from notebook_slurm.store.folder import RunFolder
 
 

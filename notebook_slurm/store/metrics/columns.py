@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from notebook_slurm.store.fresh import refresh_size
+from notebook_slurm.store.files.fresh import refresh_size
 from notebook_slurm.store.metrics.tables import Block
 
 _HEADER = struct.Struct("<4Q")

@@ -13,7 +13,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from notebook_slurm.store.fresh import refresh_size
+from notebook_slurm.store.files.fresh import refresh_size
 from notebook_slurm.store.metrics.series import Series
 from notebook_slurm.store.metrics.tables import Block, Table, tables_of
 

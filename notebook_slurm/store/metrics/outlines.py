@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
+from notebook_slurm.store.files.fresh import read_fresh, refresh_size
 from notebook_slurm.store.folder import RunFolder, whole_file
-from notebook_slurm.store.fresh import read_fresh, refresh_size
 from notebook_slurm.store.metrics import journal
 from notebook_slurm.store.metrics.reader import Metrics
 from notebook_slurm.store.metrics.series import Series

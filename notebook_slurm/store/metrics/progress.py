@@ -2,7 +2,6 @@
 
 from collections import deque
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -44,11 +43,6 @@ class Progress:
         elif line.progress is not None:
             self.report = line.progress
             self._recent.append((self.time, self.step))
-
-    @property
-    def latest(self) -> dict[str, Any]:
-        """The fields of `report` that are set, as a dict."""
-        return dict(msgspec.to_builtins(self.report)) if self.report else {}
 
     @property
     def step(self) -> int:

@@ -7,7 +7,7 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsFloat
+from typing import NamedTuple, SupportsFloat
 
 from notebook_slurm.errors import warn
 from notebook_slurm.store.metrics import journal, tensors
@@ -42,7 +42,7 @@ class MetricsWriter:
 
     def __init__(self, path: Path, note: Callable[[str], None] = warn) -> None:
         """`note` tells the user of values that were lost."""
-        self.progress: ProgressReport | Mapping[str, Any] | None = None  # a mapping has the report's fields
+        self.progress: ProgressReport | None = None
         self._path = path
         self._note = note
         self._names = Names()
@@ -105,8 +105,7 @@ class MetricsWriter:
             return self._being_written
 
     def _encode_rows(self) -> None:
-        given = self.progress
-        progress = ProgressReport(**given) if isinstance(given, Mapping) else given
+        progress = self.progress
         self._queued_values = 0
         rows = [self._rows.popleft() for _ in range(len(self._rows))]
         lines = list(_split_into_lines(_columns_of(rows)))

@@ -21,7 +21,9 @@ def main(keys: list[str], older_than: str, is_confirmed: bool) -> None:
         print(f"{decimal(cleaning.size([path])):>10}  {path}  ({state}, {span(cleaning.idle_seconds(path))} old)")
     for store in dict.fromkeys(file.parent for file in plan.data):
         files = [file for file in plan.data if file.parent == store]
-        print(f"{decimal(cleaning.size(files)):>10}  {store}  (unused data files: {len(files)})")
+        # The runs hold hard links to these files, whose space is freed only if both go.
+        size = cleaning.size([*plan.runs, *files]) - cleaning.size(plan.runs)
+        print(f"{decimal(size):>10}  {store}  (unused data files: {len(files)})")
     for remark in plan.remarks:
         print(remark)
     if not plan.runs and not plan.data:

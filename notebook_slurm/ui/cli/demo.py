@@ -9,10 +9,11 @@ from rich.progress import BarColumn, Progress, TextColumn
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from notebook_slurm.client.api import fit
 from notebook_slurm.client.run import Run
-from notebook_slurm.client.submit.fit import fit
 from notebook_slurm.config.options import Options
-from notebook_slurm.store import states
+from notebook_slurm.lifecycle import states
+from notebook_slurm.lifecycle.states import State
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -82,7 +83,7 @@ def _watch(run: Run, console: Console) -> None:
                 console.print(summary.progress)
             if state not in states.LIVE:
                 return
-            if not requeued and state == "running" and (summary.fraction or 0) > 0.35:
+            if not requeued and state == State.RUNNING and (summary.fraction or 0) > 0.35:
                 requeued = True
                 run.requeue()
             time.sleep(0.1)

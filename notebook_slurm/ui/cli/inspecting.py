@@ -7,11 +7,11 @@ import math
 import time
 from pathlib import Path
 
-from notebook_slurm.client import finding
+from notebook_slurm.client import api
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watching.watcher import TICK_SECONDS
-from notebook_slurm.store import states
-from notebook_slurm.store.lines import Follower
+from notebook_slurm.lifecycle import states
+from notebook_slurm.store.files.lines import Follower
 from notebook_slurm.ui.views import logs
 from notebook_slurm.ui.views.summary import span
 
@@ -25,7 +25,7 @@ def _json_fields(run: Run) -> dict[str, object]:
 
 def list_runs(as_json: bool) -> None:
     """Print a table of the user's runs."""
-    runs = finding.runs()
+    runs = api.runs()
     if as_json:
         print(json.dumps([_json_fields(run) for run in runs], indent=1))
         return

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from notebook_slurm.client import controls, finding
+from notebook_slurm.client import api, controls
 from notebook_slurm.client.run import Run
 from notebook_slurm.config import flags
 from notebook_slurm.config.options import Options
@@ -70,7 +70,7 @@ def _dispatch(words: list[str]) -> int:
         case "ls":
             inspecting.list_runs(arguments.json)
         case _:
-            _dispatch_on_run(finding.attach(arguments.run), arguments, options)
+            _dispatch_on_run(api.attach(arguments.run), arguments, options)
     return 0
 
 

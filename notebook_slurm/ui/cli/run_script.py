@@ -1,9 +1,9 @@
 """`nbslurm run`: submits a script that was written for torchrun."""
 
-from notebook_slurm.client.submit import common
+from notebook_slurm.client import api
 from notebook_slurm.config import flags
 from notebook_slurm.errors import UsageError
-from notebook_slurm.store import states
+from notebook_slurm.lifecycle import states
 from notebook_slurm.ui.cli.inspecting import follow_logs
 from notebook_slurm.ui.cli.parser import RUN_USAGE
 
@@ -16,7 +16,7 @@ def main(words: list[str]) -> int:
         return 0
     if not argv:
         raise UsageError(f"Name the script: {RUN_USAGE}")
-    run = common.script(*argv, **options)
+    run = api.script(*argv, **options)
     if run is None:  # it was a dry run
         return 0
     print(run.id, flush=True)

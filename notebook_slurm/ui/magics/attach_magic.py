@@ -1,6 +1,6 @@
 """`%slurm_attach` finds an earlier run and shows its panel."""
 
-from notebook_slurm.client import finding
+from notebook_slurm.client import api
 from notebook_slurm.client.run import Run
 from notebook_slurm.errors import UsageError
 from notebook_slurm.ui import widgets
@@ -14,9 +14,9 @@ def run(line: Line) -> Run | None:
     if options or len(words) > 1:
         raise UsageError("Name one run and no options: %slurm_attach ID [--wait]")
     if not words:
-        if not (runs := finding.runs()):
+        if not (runs := api.runs()):
             raise UsageError("You have no runs yet; %slurm_fit model starts one.")
         return widgets.present(runs[-1], wait)
     variable = line.namespace.get(words[0])
     key = variable if isinstance(variable, Run) else line.expand("", words[0])
-    return widgets.present(finding.attach(key if isinstance(key, Run) else str(key)), wait)
+    return widgets.present(api.attach(key if isinstance(key, Run) else str(key)), wait)

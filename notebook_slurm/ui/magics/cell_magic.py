@@ -4,8 +4,9 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from notebook_slurm.client.submit import cell as cells
+from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import common
+from notebook_slurm.client.submit.cell import submit_cell
 from notebook_slurm.errors import UsageError
 from notebook_slurm.ui import widgets
 from notebook_slurm.ui.magics.parse_line import Line
@@ -48,9 +49,10 @@ def run(line: Line, cell: str, shell: InteractiveShell) -> Any:
     # The first line stands for the magic's own, so that tracebacks count lines as the editor does.
     source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + shell.transform_cell(cell)
     file_name = shell.compile.cache(source, len(shell.user_ns["_ih"]) - 1, raw_code=source)
-    submitted = cells.submit_cell(source, file_name, shell.user_ns, out, not wait, common.parse_call(options))
-    if submitted is None:
+    tracker = submit_cell(source, file_name, shell.user_ns, out, not wait, common.parse_call(options))
+    if tracker is None:
         return None
+    submitted = Run.of(tracker)
     if run_variable:
         shell.user_ns[run_variable] = submitted
     widgets.show(submitted)

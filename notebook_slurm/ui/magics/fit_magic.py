@@ -1,5 +1,6 @@
 """`%slurm_fit` trains a LightningModule in a job."""
 
+from notebook_slurm.client import api
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import fit
 from notebook_slurm.errors import UsageError
@@ -24,7 +25,7 @@ def run(line: Line) -> Run | None:
     fit.family(uncompiled(model))  # this raises if it is not a LightningModule
     others = [(name, value) for name, value in named if value is not model]
     data, trainer, taken = arguments.data_and_trainer(line, others, fit.has_own_data(type(uncompiled(model))))
-    submitted = fit.fit(model, *data, trainer=trainer, **options)
+    submitted = api.fit(model, *data, trainer=trainer, **options)
     if taken:
         print(taken)
     return widgets.present(submitted, wait) if submitted else None

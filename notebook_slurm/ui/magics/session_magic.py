@@ -2,9 +2,8 @@
 
 from enum import StrEnum
 
-from notebook_slurm.client import finding
+from notebook_slurm.client import api
 from notebook_slurm.client.session import Session
-from notebook_slurm.client.submit import session as sessions
 from notebook_slurm.client.submit import session_choice
 from notebook_slurm.errors import UsageError, did_you_mean
 from notebook_slurm.ui import widgets
@@ -20,7 +19,7 @@ class _Verb(StrEnum):
 
 def _named(line: Line, word: str) -> Session:
     known = line.namespace.get(word)
-    found = known if isinstance(known, Session) else finding.attach(str(line.expand("", word)))
+    found = known if isinstance(known, Session) else api.attach(str(line.expand("", word)))
     if not isinstance(found, Session):
         raise UsageError(f"{found.id} is a run, not a session.")
     return found
@@ -52,11 +51,12 @@ def run(line: Line) -> Session | None:
     words, options, wait = line.parse()
     verb = _parse_verb(words, bool(options))
     if verb is _Verb.START:
-        session: Session | None = sessions.session(**options)
+        session: Session | None = api.session(**options)
     elif len(words) > 1:
         session = _named(line, words[1])
     else:
-        session = session_choice.current()
+        tracker = session_choice.current()
+        session = Session.of(tracker) if tracker else None
     if session is None:
         if verb is not _Verb.START:  # a start gives none only in a dry run
             print("This notebook has no session. %slurm_session start --gpus 1 --time 2h starts one.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from notebook_slurm.client import api
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import fit, sweep
 from notebook_slurm.errors import UsageError
@@ -57,5 +58,5 @@ def run(line: Line) -> Run | None:
             print(taken)
     elif rest:
         raise UsageError(f"{rest[0][0]} is not a search space, and only a LightningModule class takes data: {_USAGE}")
-    submitted = sweep.tune(trainable, space, **options)
+    submitted = api.tune(trainable, space, **options)
     return widgets.present(submitted, wait) if submitted else None

@@ -5,10 +5,12 @@ import threading
 import time
 from collections import Counter
 
-from notebook_slurm.client.button_actions import CONTROLS, SIGNALS, errands_of, refusals
+from notebook_slurm.client.button_actions import CONTROLS, SIGNALS, actions_of, refusals
 from notebook_slurm.client.listing import STATES, Listing
 from notebook_slurm.client.run import Run
 from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle.kinds import Kind
+from notebook_slurm.lifecycle.states import State
 from notebook_slurm.store import usage
 from notebook_slurm.throttle import Throttle
 from notebook_slurm.ui.views import html_parts, logs, static_summary
@@ -36,9 +38,9 @@ class _Detail:
         with self._lock:
             wanted = title, self._run.charts_version()
             is_another_chart = title != self._drawn_for[0]
-            if wanted != self._drawn_for and (is_another_chart or not self._throttle.wait):
+            if wanted != self._drawn_for and (is_another_chart or not self._throttle.seconds_until_due):
                 everything = self._run.charts()
-                with self._throttle.turn():
+                with self._throttle.measure():
                     chosen = [chart for chart in everything if chart.title == title] or everything[:1]
                     self._chart = {
                         "titles": [chart.title for chart in everything],
@@ -106,12 +108,12 @@ class Sidebar:
     def detail(self, key: str, title: str, drawn: str) -> Json:
         """Return all that is shown of one run. The chart is left out if it is `drawn`, which the page has already."""
         run = self._find(key)
-        summary, actions, detail = run.summary(), errands_of(run), _detail_of(run)
+        summary, actions, detail = run.summary(), actions_of(run), _detail_of(run)
         why_not, chart = refusals(summary), detail.chart(title)
         hidden = {action for action in _HIDDEN_WHEN_REFUSED if why_not[action]}
         if not why_not["resume"]:  # Resume takes the place of Pause
             hidden.add("pause")
-        if summary.kind == "session":
+        if summary.kind is Kind.SESSION:
             hidden = CONTROLS.keys() - {"stop", "cancel"}
         controls = {
             action: {"refusal": why_not[action], "busy": control.label in actions.busy, "hidden": action in hidden}
@@ -121,7 +123,7 @@ class Sidebar:
             "controls": controls,
             "outcome": html_parts.text(actions.message, "error" if actions.has_failed else ""),
             "chart": None if chart["drawn"] == drawn else chart,
-            "usage": html_parts.usage(usage.latest(run.tracker.folder), summary.state == "running"),
+            "usage": html_parts.usage(usage.latest(run.tracker.folder), summary.state == State.RUNNING),
             "trace": html_parts.failure(summary) or html_parts.preformatted(actions.stacks.splitlines()),
             "log": detail.log(),
         }
@@ -136,5 +138,5 @@ class Sidebar:
             raise UsageError(f"The controls are {', '.join(CONTROLS)}.")
         if why := refusals(run.summary())[action]:
             raise UsageError(f"Not now: {why}.")
-        errands_of(run).control(action, signal)
-        return {"message": errands_of(run).message}
+        actions_of(run).control(action, signal)
+        return {"message": actions_of(run).message}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from notebook_slurm.store.history import History
+from notebook_slurm.store.history import StoredHistory
 from notebook_slurm.store.metrics.outlines import Outlines
 from notebook_slurm.store.metrics.thinning import Outline
 from notebook_slurm.store.trials import Trials
@@ -38,7 +38,7 @@ class Chart:
     forks: list[int] = field(default_factory=list)
 
 
-def of_run(history: History, outlines: Outlines) -> list[Chart]:
+def of_run(history: StoredHistory, outlines: Outlines) -> list[Chart]:
     """Return a run's charts, losses first. Metrics such as `train_loss` and `val_loss` share a chart.
 
     The points are copied, so the charts can be drawn while the outlines take in more.

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from importlib import resources
 
-from notebook_slurm.store.history import Attempt, Checkpoint, History
+from notebook_slurm.lifecycle.events import Attempt, Checkpoint
+from notebook_slurm.lifecycle.states import Outcome, State
+from notebook_slurm.store.history import StoredHistory
 from notebook_slurm.store.usage import Usage
 from notebook_slurm.ui.views import logs
 from notebook_slurm.ui.views.summary import Summary, span
@@ -49,7 +51,7 @@ def _title(summary: Summary) -> str:
 
 def _remarks(summary: Summary) -> str:
     stale = summary.stale and f"This state may be stale: {summary.stale}"
-    return text(summary.reason, "error" if summary.state == "failed" else "quiet") + text(stale or "", "error")
+    return text(summary.reason, "error" if summary.state == State.FAILED else "quiet") + text(stale or "", "error")
 
 
 def _progress(summary: Summary) -> str:
@@ -144,10 +146,9 @@ def _attempt(attempt: Attempt, is_running: bool) -> list[str]:
     lasted = ""
     how = "running" if is_running else (attempt.interrupted or "lost")
     if ended := attempt.ended:
-        lasted = span(ended["time"] - attempt.time)
-        outcome = str(ended["outcome"])
-        how = {"requeuing": "requeued", "terminated": "ended by Slurm"}.get(outcome, outcome)
-        how = f"{how}: {ended['reason'][:80]}".removesuffix(": ")
+        lasted = span(ended.time - attempt.time)
+        how = {Outcome.REQUEUING: "requeued", Outcome.TERMINATED: "ended by Slurm"}.get(ended.outcome, ended.outcome)
+        how = f"{how}: {ended.reason[:80]}".removesuffix(": ")
     return [
         str(attempt.number),
         attempt.job_id,
@@ -159,10 +160,10 @@ def _attempt(attempt: Attempt, is_running: bool) -> list[str]:
     ]
 
 
-def attempts(history: History, is_running: bool) -> str:
+def attempts(history: StoredHistory, is_running: bool) -> str:
     """Return a table of the run's attempts, followed by the notes of its history."""
     rows = [_attempt(each, is_running and each is history.attempt) for each in history.attempts[-_NOTES:]]
-    notes = [f"{moment(when)}  {words}" for when, words in sorted(history.notes, key=lambda note: note[0])[-_NOTES:]]
+    notes = [f"{moment(when)}  {words}" for when, words in history.notes[-_NOTES:]]
     titles = ["attempt", "job", "nodes", "started", "lasted", "from step", "end"]
     if not rows:
         return preformatted(notes) or text("It has not started yet.", "quiet")

@@ -10,8 +10,8 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from notebook_slurm.errors import UsageError
-from notebook_slurm.store.history import History
-from notebook_slurm.store.lines import Follower
+from notebook_slurm.store.files.lines import Follower
+from notebook_slurm.store.history import StoredHistory
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -30,17 +30,17 @@ _COLOUR = re.compile(rb"\x1b\[[\d;]*m")
 _CONTROLS = re.compile(r"\x1b\[[\d;?]*[A-Za-ln-z]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)?|\x1b(?!\[)|[\x00-\x08\x0b-\x1a\x7f]")
 
 
-def ranks(history: History) -> range:
+def ranks(history: StoredHistory) -> range:
     """Return every rank that any of the run's submissions has had."""
     return range(max(submission.tasks for submission in history.submissions.values()))
 
 
-def require_rank(history: History, rank: int) -> None:
+def require_rank(history: StoredHistory, rank: int) -> None:
     if rank not in ranks(history):
         raise UsageError(f"{history.folder.id} has no rank {rank!r}: its ranks are 0 to {ranks(history)[-1]}.")
 
 
-def whole(history: History, rank: int | None) -> str:
+def read_all(history: StoredHistory, rank: int | None) -> str:
     """Return one rank's log, or with None every rank's under a heading."""
 
     def read(rank: int) -> str:
@@ -105,7 +105,7 @@ class _Terminal:
 class Tail:
     """The latest lines of one rank, or of the first few in the order in which they were seen."""
 
-    def __init__(self, history: History, rank: int | None = None) -> None:
+    def __init__(self, history: StoredHistory, rank: int | None = None) -> None:
         self._history, self._rank = history, rank
         self._screen: deque[_Line] = deque(maxlen=_TAIL_LINES)
         self._ranks: dict[int, tuple[Follower, _Terminal]] = {}
@@ -132,7 +132,7 @@ class Tail:
         return [_as_text(line.content, line.rank) for line in kept]
 
 
-def _chunks(history: History, rank: int) -> Iterator[bytes]:
+def _chunks(history: StoredHistory, rank: int) -> Iterator[bytes]:
     """Yield the whole log in chunks that end where a line does."""
     file, rest = Follower(history.folder.log(rank)), b""
     while data := file.read(portion=_SEARCH_BYTES):
@@ -144,7 +144,7 @@ def _chunks(history: History, rank: int) -> Iterator[bytes]:
 
 
 def search(
-    history: History, words: str, rank: int | None, is_wanted: Callable[[], bool] = lambda: True
+    history: StoredHistory, words: str, rank: int | None, is_wanted: Callable[[], bool] = lambda: True
 ) -> tuple[int, list[str]]:
     """Return how often the words occur in the whole log, ignoring case, and the last matching lines, numbered.
 

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from notebook_slurm.backends.awaited import Awaited
-from notebook_slurm.backends.table import backend_of
 from notebook_slurm.lifecycle.controls import refusal
 from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.lifecycle.states import FINAL, LIVE, WAITING, Action, Cause, State
 from notebook_slurm.lifecycle.status import JobState, JobView, Status
+from notebook_slurm.store.files.lines import is_empty, last_write
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import StoredHistory
-from notebook_slurm.store.lines import is_empty, last_write
-from notebook_slurm.store.metrics import Progress
+from notebook_slurm.store.metrics import Progress, ProgressReport
 from notebook_slurm.ui.views import logs
 from notebook_slurm.ui.views.pending_reasons import in_plain_words
 
@@ -125,11 +124,7 @@ def _waiting(history: StoredHistory, job: JobView | None, blocker: Awaited | Non
 def _quiet_seconds(history: StoredHistory, progress: Progress) -> float | None:
     """Return for how long a running attempt has logged and printed nothing, once that is worth saying."""
     attempt = history.attempt
-    if (
-        attempt is None
-        or history.traits.hosts_runs
-        or time.time() - max(attempt.time, progress.time) < _QUIET_SECONDS
-    ):
+    if attempt is None or history.traits.hosts_runs or time.time() - max(attempt.time, progress.time) < _QUIET_SECONDS:
         return None
     files = [history.folder.trials, history.folder.displays, *map(history.folder.log, logs.ranks(history))]
     try:
@@ -139,21 +134,32 @@ def _quiet_seconds(history: StoredHistory, progress: Progress) -> float | None:
     return quiet if quiet >= _QUIET_SECONDS else None
 
 
-def _progress(metrics: Progress, state: State, since: float) -> tuple[float | None, str]:
-    progress, step = metrics.latest, metrics.step
-    epoch, epochs, steps = (progress.get(key) for key in ("epoch", "total_epochs", "total_steps"))
-    fraction = step / steps if steps else (epoch - 1) / epochs if epoch and epochs else None
-    parts = [f"epoch {epoch}" + (f"/{epochs}" if epochs else "")] if epoch else []
-    if progress.get("unit") == "trial":
-        ended = f"{step:,} of {steps:,}" if steps else f"{step:,}"
-        return 1.0 if state is State.COMPLETED else fraction, f"{ended} trials ended"
-    if progress:
-        parts.append(f"step {step:,}" + (f"/{steps:,}" if steps else ""))
-    if state is State.RUNNING and (speed := metrics.steps_per_second(since)):
+def _out_of(count: int, total: float | None, separator: str = "/") -> str:
+    return f"{count:,}{separator}{total:,}" if total else f"{count:,}"
+
+
+def _fraction_done(report: ProgressReport | None, state: State) -> float | None:
+    if state is State.COMPLETED:
+        return 1.0
+    if report and report.total_steps:
+        return min(report.step / report.total_steps, 1.0)
+    if report and report.epoch and report.total_epochs:
+        return min((report.epoch - 1) / report.total_epochs, 1.0)
+    return None
+
+
+def _describe_progress(progress: Progress, state: State, since: float) -> str:
+    if (report := progress.report) is None:
+        return ""
+    if report.unit == "trial":
+        return f"{_out_of(report.step, report.total_steps, ' of ')} trials ended"
+    parts = [f"epoch {_out_of(report.epoch, report.total_epochs)}"] if report.epoch else []
+    parts.append(f"step {_out_of(report.step, report.total_steps)}")
+    if state is State.RUNNING and (speed := progress.steps_per_second(since)):
         parts.append(f"{speed:,.0f} it/s" if speed >= 10 else f"{speed:.2g} it/s")
-        if steps:
-            parts.append(f"done in {span((steps - step) / speed)}")
-    return 1.0 if state is State.COMPLETED else fraction and min(fraction, 1.0), " · ".join(parts)
+        if report.total_steps:
+            parts.append(f"done in {span((report.total_steps - report.step) / speed)}")
+    return " · ".join(parts)
 
 
 def _why_stale(history: StoredHistory, progress: Progress, known: str | None) -> str | None:
@@ -169,7 +175,8 @@ def summarise(
     metrics: Progress,
     blocker: Awaited | None,
 ) -> Summary:
-    fraction, progress = _progress(metrics, status.state, history.attempt.time if history.attempt else 0)
+    fraction = _fraction_done(metrics.report, status.state)
+    progress = _describe_progress(metrics, status.state, history.attempt.time if history.attempt else 0)
     waiting = _waiting(history, job, blocker) if status.state in WAITING else ""
     if history.traits.hosts_runs:
         fraction, waiting = None, _activity(history) if status.state is State.RUNNING else waiting

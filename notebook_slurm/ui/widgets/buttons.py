@@ -6,8 +6,9 @@ from functools import partial
 
 import ipywidgets as widgets
 
-from notebook_slurm.client.button_actions import CONTROLS, SIGNALS, errands_of, refusals
+from notebook_slurm.client.button_actions import CONTROLS, SIGNALS, actions_of, refusals
 from notebook_slurm.client.run import Run
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.ui.views.summary import Summary
 from notebook_slurm.ui.widgets.parts import Wake, row, show_if
 
@@ -60,7 +61,7 @@ class Buttons:
         else:
             self._confirm_until = 0
             for run in targets:
-                errands_of(run).control(action, self._signal.value)
+                actions_of(run).control(action, self._signal.value)
         self._wake()
 
     def draw(self, summaries: Mapping[Run, Summary]) -> None:
@@ -69,12 +70,12 @@ class Buttons:
             control = CONTROLS[action]
             reasons = [why_not[run][action] for run in why_not] or ["no run is chosen"]
             applies_to = [run for run in why_not if not why_not[run][action]]
-            self._targets[action] = [run for run in applies_to if control.label not in errands_of(run).busy]
+            self._targets[action] = [run for run in applies_to if control.label not in actions_of(run).busy]
             each.disabled = not self._targets[action] or (action == "cancel" and self._has_just_asked)
             each.tooltip = control.tip if applies_to else f"Not now: {reasons[0]}"
         self._signal.disabled = self._buttons["signal"].disabled
         can = {action for reasons in why_not.values() for action in ("pause", "resume") if not reasons[action]}
-        are_sessions = {summary.kind for summary in summaries.values()} == {"session"}
+        are_sessions = {summary.kind for summary in summaries.values()} == {Kind.SESSION}
         for each in (self._buttons["checkpoint"], self._buttons["requeue"], self._signal, self._buttons["signal"]):
             show_if(each, not are_sessions)
         show_if(self._buttons["resume"], "resume" in can)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import ipywidgets as widgets
 
-from notebook_slurm.client.button_actions import errands_of
+from notebook_slurm.client.button_actions import actions_of
 from notebook_slurm.client.run import Run
 from notebook_slurm.ui.views import html_parts
 from notebook_slurm.ui.widgets.buttons import button
@@ -18,7 +18,7 @@ class Checkpoints:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._history = run.tracker.history
-        self._has_model = self._history.spec.kind == "fit"
+        self._has_model = self._history.traits.result_is_model
         self._kept: dict[tuple[Path, str], widgets.Widget] = {}
         self._none, self._rows = widgets.HTML(html_parts.text("There is none yet.", "quiet")), widgets.VBox()
         self.widget = widgets.VBox([self._none, self._rows]).add_class("nbslurm-scroll")
@@ -33,7 +33,7 @@ class Checkpoints:
             return f"Loaded {chosen.name} into the model"
 
         tip = f"Put {'these' if path else 'the last'} weights into the notebook's model"
-        made = button(_LABEL, "download", tip, lambda: errands_of(self._run).perform(_LABEL, load))
+        made = button(_LABEL, "download", tip, lambda: actions_of(self._run).perform(_LABEL, load))
         show_if(made, self._has_model)
         return made
 
@@ -44,13 +44,13 @@ class Checkpoints:
 
     def draw(self, is_shown: bool) -> None:
         history = self._history
-        self.load_last.disabled = not history.checkpoints or _LABEL in errands_of(self._run).busy
+        self.load_last.disabled = not history.checkpoints or _LABEL in actions_of(self._run).busy
         if not is_shown:
             return
         with self._run.tracker.lock:
             newest_first = list(history.checkpoints.values())[-_NEWEST:][::-1]
             rows = [(history.folder.checkpoints / each.name, html_parts.describe(each)) for each in newest_first]
-            if best := history.memos.get("best"):
+            if best := history.best_checkpoint:
                 rows.insert(0, (Path(best), "the best of your ModelCheckpoint"))
         replace_children(self._rows, self._kept, rows, self._row)
         show_if(self._none, not rows)

@@ -2,14 +2,14 @@
 
 import ipywidgets as widgets
 
-from notebook_slurm.store.history import History
+from notebook_slurm.store.history import StoredHistory
 from notebook_slurm.throttle import Throttle
 from notebook_slurm.ui.views import html_parts, logs
 from notebook_slurm.ui.widgets.parts import Background, Wake, row, show_if
 
 
 class Log:
-    def __init__(self, history: History, wake: Wake) -> None:
+    def __init__(self, history: StoredHistory, wake: Wake) -> None:
         self._history = history
         self._throttle = Throttle(seconds=0.2, share=0.015)
         self._tail = logs.Tail(history)
@@ -54,13 +54,13 @@ class Log:
             return True
         if self._shown[0]:
             self.widget.value = self._search_result.value
-        elif is_new or (self._follow.value and not (is_live and self._throttle.wait)):
+        elif is_new or (self._follow.value and not (is_live and self._throttle.seconds_until_due)):
             self._draw_tail(is_new)
         return False
 
     def _draw_tail(self, is_new: bool) -> None:
-        with self._throttle.turn():
+        with self._throttle.measure():
             if self._tail.refresh() or is_new:
                 self.widget.value = html_parts.preformatted(self._tail.lines)
             else:
-                self._throttle.hurry()
+                self._throttle.make_due()

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from notebook_slurm.client import finding
-from notebook_slurm.client.button_actions import CONTROLS, errands_of, refusals
+from notebook_slurm.client import api
+from notebook_slurm.client.button_actions import CONTROLS, actions_of, refusals
 from notebook_slurm.client.run import Run
-from notebook_slurm.store import states
+from notebook_slurm.lifecycle import states
 from notebook_slurm.ui.views import html_parts
 from notebook_slurm.ui.views.summary import Summary, span
 from notebook_slurm.ui.widgets.buttons import button
@@ -17,11 +17,11 @@ from notebook_slurm.ui.widgets.parts import Background, row, show_if
 def _older_runs_of_same_cell(run: Run) -> list[Run]:
     """Return the live runs that an earlier execution of the same cell submitted."""
     cell, began = run.tracker.history.spec.cell or ("", 0)
-    live = ((other, other.tracker.history.spec) for other in finding.runs() if other.tracker.is_live)
+    live = ((other, other.tracker.history.spec) for other in api.runs() if other.tracker.is_live)
     return [
         other
         for other, spec in live
-        if spec.cell and spec.cell[0] == cell and spec.cell[1] < began and spec.kind != "session"
+        if spec.cell and spec.cell[0] == cell and spec.cell[1] < began and not spec.traits.hosts_runs
     ]
 
 
@@ -40,7 +40,7 @@ class _Notice:
 class Notices:
     def __init__(self, run: Run, show_stacks: Callable[[], None]) -> None:
         self._run = run
-        self._actions = actions = errands_of(run)
+        self._actions = actions = actions_of(run)
         self._older_runs = Background[list[Run]]([])
         if run.tracker.history.spec.cell and run.tracker.is_live:
             self._older_runs.start(lambda: _older_runs_of_same_cell(run), on_error=lambda _: [])
@@ -55,7 +55,7 @@ class Notices:
     def _get_results(self) -> None:
         def get() -> str:
             self._run.result()
-            return f"Assigned {', '.join(self._run.tracker.history.memos['out'])}"
+            return f"Assigned {', '.join(self._run.tracker.history.kept_variables)}"
 
         self._actions.perform("Get results", get)
 
@@ -85,7 +85,7 @@ class Notices:
         self._duplicate.button.description = "Cancel the older runs" if len(older) > 1 else "Cancel the older run"
         needs_memory = not refusals(summary)["more_memory"]
         self._memory.draw("It needs more memory than it was given." if needs_memory else "")
-        out = summary.state in states.SUCCEEDED and self._run.tracker.history.memos.get("out")
+        out = summary.state in states.SUCCEEDED and self._run.tracker.history.kept_variables
         self._results.draw(f"It has kept {', '.join(out)}." if out and not self._run.outputs.were_assigned else "")
         quiet = summary.quiet_seconds
         self._quiet.draw(f"It has logged and printed nothing for {span(quiet // 60 * 60)}." if quiet else "")

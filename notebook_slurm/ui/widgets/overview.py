@@ -2,13 +2,14 @@
 
 import ipywidgets as widgets
 
-from notebook_slurm.client.button_actions import errands_of
+from notebook_slurm.client.button_actions import actions_of
 from notebook_slurm.client.listing import STATES, Listing
 from notebook_slurm.client.run import Run
-from notebook_slurm.client.watching.change_detector import sentry
+from notebook_slurm.client.watching.change_detector import change_detector
 from notebook_slurm.client.watching.watcher import watcher
 from notebook_slurm.config import settings
-from notebook_slurm.store import index, states
+from notebook_slurm.lifecycle import states
+from notebook_slurm.store import index
 from notebook_slurm.throttle import Throttle
 from notebook_slurm.ui.views import curves, html_parts
 from notebook_slurm.ui.widgets.buttons import Buttons, button
@@ -49,13 +50,13 @@ class Overview:
         watcher.observers.append(self._update)
 
     def _wake(self, *_: object) -> None:
-        self._throttle.hurry()
+        self._throttle.make_due()
         watcher.wake()
 
     def refresh(self, words: str | None = None) -> None:
         if words is not None:
             self._words.value = words
-        self._listing.pace.hurry()
+        self._listing.throttle.make_due()
         self._wake()
 
     def _turn_page(self, pages: int) -> None:
@@ -64,7 +65,7 @@ class Overview:
 
     def _choose(self, runs: list[Run]) -> None:
         self._chosen = runs
-        self._plots.hurry()
+        self._plots.make_due()
         self._wake()
 
     def _choose_all(self) -> None:
@@ -88,10 +89,10 @@ class Overview:
         chosen = self._chosen
         compared = chosen[: len(curves.COLOURS)]
         # A change of state is drawn at once, since the watcher stops calling when the last live run ends.
-        versions = [(errands_of(run).version, run.tracker.status.state) for run in [*chosen, *self._kept]]
-        if not self._throttle.wait or versions != self._versions:
+        versions = [(actions_of(run).version, run.tracker.status.state) for run in [*chosen, *self._kept]]
+        if not self._throttle.seconds_until_due or versions != self._versions:
             self._versions = versions
-            with self._throttle.turn():
+            with self._throttle.measure():
                 self._draw()
         is_live = any(run.tracker.is_live for run in compared)
         is_drawing = self._plots.draw([(run, run.charts_version()) for run in compared], is_live)
@@ -109,15 +110,13 @@ class Overview:
         for run, listed in self._kept.items():
             box, words = listed.children
             box.value, words.value = run in self._chosen, html_parts.list_row(summaries[run])
-        resumable = [
-            run.tracker.folder.requests for run in shown if summaries[run].state in states.FINAL - {"completed"}
-        ]
-        sentry.post(self.refresh, [*index.roots(settings.default_root()), *resumable])
+        resumable = [run.tracker.folder.requests for run in shown if summaries[run].state in states.RESUMABLE]
+        change_detector.watch(self.refresh, [*index.roots(settings.default_root()), *resumable])
         self._buttons.draw({run: summaries[run] for run in chosen})
         self._outcomes.value = "".join(
             html_parts.text(f"{run.id}: {actions.message}", "error" if actions.has_failed else "")
             for run in chosen
-            if (actions := errands_of(run)).message
+            if (actions := actions_of(run)).message
         )
         self._all.description = "Choose none" if chosen else "Choose all"
         self._newer.disabled, self._older.disabled = first == 0, first + _PAGE >= len(matching)

@@ -46,7 +46,7 @@ class Plots:
 
     def _changed(self, *_: object) -> None:
         self._drawn_for = None
-        self._throttle.hurry()
+        self._throttle.make_due()
         self._wake()
 
     def _chip(self, title: str) -> Any:
@@ -76,7 +76,7 @@ class Plots:
             return _Drawing({}, "")
         from notebook_slurm.ui.views import charts
 
-        with self._throttle.turn(sharers=max(len(self._live), 1)):
+        with self._throttle.measure(sharers=max(len(self._live), 1)):
             by_default = {chart.title: place < _SHOWN_AT_FIRST for place, chart in enumerate(everything)}
             chosen = [chart for chart in everything if self._choices.get(chart.title, by_default[chart.title])]
             look = charts.Look(self._smoothing.value, self._log_scale.value)
@@ -99,12 +99,12 @@ class Plots:
         show_if(self._filter, len(titles) > _MOST_CHIPS)
         show_if(self._chip_row, len(titles) > 1)
         show_if(self._tools, titles)
-        if version == self._drawn_for or (is_live and self._throttle.wait):
+        if version == self._drawn_for or (is_live and self._throttle.seconds_until_due):
             return False
         self._drawn_for = version
         self._drawing.start(self._render, on_error=lambda message: _Drawing({}, message))
         return True
 
-    def hurry(self) -> None:
+    def make_due(self) -> None:
         """Let the next drawing begin at once."""
-        self._throttle.hurry()
+        self._throttle.make_due()

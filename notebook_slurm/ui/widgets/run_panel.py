@@ -4,12 +4,16 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from notebook_slurm.client.button_actions import CONTROLS, errands_of
+from notebook_slurm.client.button_actions import CONTROLS, actions_of
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.sweep import Sweep
-from notebook_slurm.client.watching.change_detector import sentry
+from notebook_slurm.client.watching.change_detector import change_detector
 from notebook_slurm.client.watching.watcher import watcher
-from notebook_slurm.store import states, usage
+from notebook_slurm.lifecycle import states
+from notebook_slurm.lifecycle.controls import CANNOT_SAVE
+from notebook_slurm.lifecycle.kinds import Kind
+from notebook_slurm.lifecycle.states import State
+from notebook_slurm.store import usage
 from notebook_slurm.throttle import Throttle
 from notebook_slurm.ui.views import html_parts
 from notebook_slurm.ui.widgets.buttons import Buttons, button
@@ -30,7 +34,7 @@ class Panel:
 
     def __init__(self, run: Run, on_new_state: Callable[[], None]) -> None:
         self._run, self._on_new_state = run, on_new_state
-        self._history, self._actions = run.tracker.history, errands_of(run)
+        self._history, self._actions = run.tracker.history, actions_of(run)
         self._throttle = Throttle(seconds=0.5, share=0.01)
         self._state = ""
         self._seen: object = None
@@ -44,7 +48,7 @@ class Panel:
         self._trials = TrialTable(run) if isinstance(run, Sweep) else None
         self._plots = Plots(run.charts, self.wake)
         self._outputs = Outputs(
-            run.tracker.folder, _OUTPUTS_OF_A_CELL if self._history.spec.kind == "cell" else _OUTPUTS, self.wake
+            run.tracker.folder, _OUTPUTS_OF_A_CELL if self._history.spec.kind is Kind.CELL else _OUTPUTS, self.wake
         )
         self._log = Log(self._history, self.wake)
         self._take_stacks = button(*CONTROLS["stacks"], self._show_stacks)
@@ -54,7 +58,7 @@ class Panel:
             "History": self._attempts,
             "Stacks": widgets.VBox([row(self._take_stacks), self._stacks]),
         }
-        has_work = self._history.spec.kind != "session"
+        has_work = not self._history.traits.hosts_runs
         self._tabs = widgets.ToggleButtons(options=list(self._pages) if has_work else ["Log", "History"])
         self._tabs.observe(self.wake, "value")
         self.widget = frame(
@@ -74,7 +78,7 @@ class Panel:
         run.tracker.listeners.append(self._update)
 
     def wake(self, *_: object) -> None:
-        self._throttle.hurry()
+        self._throttle.make_due()
         watcher.watch(self._run.tracker)
 
     def _show_stacks(self) -> None:
@@ -87,25 +91,29 @@ class Panel:
         is_waiting = self._notices.is_busy
         state = self._run.tracker.status.state
         is_live = state in states.LIVE
-        if not is_live and state != "completed":
-            sentry.post(self.wake, [self._history.folder.requests])
+        if not is_live and state != State.COMPLETED:
+            change_detector.watch(self.wake, [self._history.folder.requests])
         is_waiting |= self._log.draw(is_live)
-        if (seen := (state, self._actions.version)) != self._seen or not self._throttle.wait or not is_live:
+        if (
+            (seen := (state, self._actions.version)) != self._seen
+            or not self._throttle.seconds_until_due
+            or not is_live
+        ):
             self._seen = seen
-            with self._throttle.turn():
+            with self._throttle.measure():
                 self._draw()
         return self._plots.draw(self._run.charts_version(), is_live) or is_waiting or self._buttons.shows_confirmation
 
     def _draw(self) -> None:
         summary, actions = self._run.summary(), self._actions
-        is_running = summary.state == "running"
+        is_running = summary.state == State.RUNNING
         self._header.value, self._failure.value = html_parts.header(summary), html_parts.failure(summary)
         self._buttons.draw({self._run: summary})
         self._notices.draw(summary)
         if actions.message:
             self._outcome.value = html_parts.text(actions.message, "error" if actions.has_failed else "")
-        elif summary.refusals["checkpoint"] == states.CANNOT_SAVE:
-            self._outcome.value = html_parts.text(f"Some controls are off: {states.CANNOT_SAVE}.", "quiet")
+        elif summary.state is State.RUNNING and not summary.can_save and not self._history.traits.hosts_runs:
+            self._outcome.value = html_parts.text(f"Some controls are off: {CANNOT_SAVE}.", "quiet")
         else:
             self._outcome.value = ""
         if self._trials:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from IPython import get_ipython
 from IPython.display import display
 
-from notebook_slurm.client import finding
+from notebook_slurm.client import api
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.submit import current_cell
+from notebook_slurm.lifecycle.states import State
 from notebook_slurm.ui.views import html_parts, static_summary
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def show(run: Run) -> None:
         _shown_in[run] = count
         panel, display_id = _panel_of(run)
         _display_widget(panel.widget)
-        display(_static_summary(run, with_metrics=run.state != "pending"), raw=True, display_id=display_id)
+        display(_static_summary(run, with_metrics=run.state != State.PENDING), raw=True, display_id=display_id)
         panel.wake()
 
 
@@ -78,7 +79,7 @@ def show_all(words: str) -> None:
     from notebook_slurm.ui.widgets.overview import Overview
 
     if not _has_widgets():
-        print(*map(repr, finding.runs()), sep="\n")
+        print(*map(repr, api.runs()), sep="\n")
         return
     cell = current_cell.current[0] if current_cell.current else ""
     overview = _overviews.get(cell) or _overviews.setdefault(cell, Overview())

@@ -2,8 +2,9 @@
 
 import ipywidgets as widgets
 
-from notebook_slurm.client.button_actions import errands_of
+from notebook_slurm.client.button_actions import actions_of
 from notebook_slurm.client.sweep import Sweep
+from notebook_slurm.lifecycle.states import State
 from notebook_slurm.ui.views import html_parts
 from notebook_slurm.ui.views import trials as views
 from notebook_slurm.ui.widgets.buttons import button
@@ -26,12 +27,12 @@ class TrialTable:
             self._sweep.stop_trial(trial)
             return f"Trial {trial} stopped"
 
-        errands_of(self._sweep).perform("Stop trial", stop)
+        actions_of(self._sweep).perform("Stop trial", stop)
 
     def draw(self, state: str) -> None:
         with self._sweep.tracker.lock:
             trials = self._sweep.read_trials()
-            table = views.table(trials, is_running=state == "running")
+            table = views.table(trials, is_running=state == State.RUNNING)
             live = tuple(trial.id for trial in trials.each.values() if not trial.state.has_ended)
         html = html_parts.text(table.caption)
         if table.rows:
@@ -41,5 +42,5 @@ class TrialTable:
             chosen, self._choice.options = self._choice.value, live
             # If the chosen trial has ended, choose none, so that a click cannot stop another one.
             self._choice.value = chosen if chosen in live else None
-        self._stop.disabled = state != "running" or self._choice.value is None
-        show_if(self._controls, state == "running" and live)
+        self._stop.disabled = state != State.RUNNING or self._choice.value is None
+        show_if(self._controls, state == State.RUNNING and live)

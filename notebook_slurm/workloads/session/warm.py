@@ -14,14 +14,18 @@ from typing import NoReturn
 
 import psutil
 
+from notebook_slurm.lifecycle.events import Submission
 from notebook_slurm.payload.trainers import FAMILIES
 from notebook_slurm.private import python
 from notebook_slurm.runtime import gpus
-from notebook_slurm.runtime.supervisor import main, orphans
+from notebook_slurm.runtime.supervisor import orphans
+from notebook_slurm.runtime.supervisor.main import main as supervise
 from notebook_slurm.runtime.task import Task, node_share
 from notebook_slurm.runtime.worker.link import SHIELDED
+from notebook_slurm.store.files.patience import SERVER_FAULTS, patiently
 from notebook_slurm.store.folder import RunFolder, Spec
-from notebook_slurm.store.history import History, Submission
+from notebook_slurm.store.history import StoredHistory
+from notebook_slurm.workloads.session import messages
 
 # Ray is not among them: it reads a sweep's settings as it is imported.
 _OURS = ["runtime.leader.main", "backends.jobs", "workloads.function", "workloads.script", "workloads.cell"]
@@ -40,7 +44,7 @@ def _import(libraries: list[str]) -> str | None:
         if gpus.forks_cannot_use_them():
             return name
     for name in _ON_FIRST_USE:
-        with suppress(Exception):
+        with suppress(Exception):  # these only save time, and a run that needs one gets the error itself
             importlib.import_module(name)
     from notebook_slurm.frameworks.lightning.private import warm_up
 
@@ -56,7 +60,7 @@ def _import(libraries: list[str]) -> str | None:
 
 
 def _take_environment(session: Spec, run: Spec) -> None:
-    """What the kernel has changed since the session began; the rest stays as the session's `setup` left it."""
+    """Apply what the kernel has changed since the session began. The rest stays as the session's `setup` left it."""
     for name in {*session.environment, *session.withheld} - {*run.environment, *run.withheld}:
         os.environ.pop(name, None)
     for name, value in run.environment.items():
@@ -67,7 +71,7 @@ def _take_environment(session: Spec, run: Spec) -> None:
 
 
 def _take_share(submission: Submission, task: Task) -> None:
-    """Makes Slurm's variables describe this task of this run."""
+    """Make Slurm's variables describe this task of this run."""
     for name in os.environ.keys() & gpus.VISIBLE_DEVICES if submission.gpus or not submission.local else ():
         os.environ[name] = ",".join(os.environ[name].split(",")[: submission.gpus // submission.nodes])
     if not submission.local:
@@ -80,7 +84,7 @@ def _take_share(submission: Submission, task: Task) -> None:
 
 
 def _stand_by(session: Spec, orders: Connection) -> NoReturn:
-    """Becomes a task's supervisor when told to."""
+    """Wait to be told of a task, and become its supervisor."""
     # Unless the kernel's streams replace them, as they do when it has these libraries imported.
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
@@ -90,17 +94,17 @@ def _stand_by(session: Spec, orders: Connection) -> NoReturn:
             path, number, task = orders.recv()
     except EOFError:
         os._exit(0)
-    history = History(RunFolder(Path(path)))
+    history = patiently(lambda: StoredHistory(RunFolder(Path(path))), only=SERVER_FAULTS)
     _take_environment(session, history.spec)
     _take_share(history.submissions[number], task)
-    status = main.main(path, number, task)
+    status = supervise(path, number, task)
     if os.getpid() == pid:
         os._exit(status)
-    python.leave(status, libraries)
+    python.exit_fork(status, libraries)
 
 
-def serve(pipe: Connection, session: History, node: Task, libraries: list[str]) -> NoReturn:
-    """Answers each run with its supervisors' ids, and with None once they and all that they started are gone."""
+def serve(pipe: Connection, session: StoredHistory, node: Task, libraries: list[str]) -> NoReturn:
+    """Start each run's tasks on this node, and say when they and all that they started are gone."""
 
     def fork() -> tuple[int, Connection]:
         theirs, ours = Pipe(duplex=False)
@@ -117,24 +121,30 @@ def serve(pipe: Connection, session: History, node: Task, libraries: list[str]) 
     users_threads = psutil.Process().environ().get("OMP_NUM_THREADS")
     os.environ["OMP_NUM_THREADS"] = users_threads or str(node_share(session.submission)[0])
     if starts_a_gpu := _import(libraries):
-        pipe.send(starts_a_gpu)  # the session starts another process, without it
+        pipe.send(messages.ImportStartsGpu(starts_a_gpu))  # the session starts another process, without it
         os._exit(0)
     if not users_threads:
         del os.environ["OMP_NUM_THREADS"]
     while True:
         spare, pids = fork(), []  # ahead of time, since a fork of so large a process takes a while
         try:
-            pipe.send(None)
-            path, number, per_node, about = pipe.recv()
+            pipe.send(messages.Ready())
+            run: messages.StartRun = pipe.recv()
         except (EOFError, OSError):
             os._exit(0)
-        for local_rank in range(per_node):
+        for local_rank in range(run.tasks_per_node):
             pid, orders = fork() if local_rank else spare
-            rank = node.node_rank * per_node + local_rank
-            with suppress(BrokenPipeError), orders:
-                orders.send((path, number, dataclasses.replace(node, rank=rank, local_rank=local_rank, **about)))
+            rank = node.node_rank * run.tasks_per_node + local_rank
+            with suppress(BrokenPipeError), orders:  # it was killed, and the session then fails the run
+                orders.send(
+                    (
+                        run.path,
+                        run.submission,
+                        dataclasses.replace(node, rank=rank, local_rank=local_rank, nodes=run.nodes),
+                    )
+                )
             pids.append(pid)
-        pipe.send(pids)
+        pipe.send(messages.TasksStarted(pids))
         for pid in pids:
             os.waitpid(pid, 0)
         orphans.kill_all()

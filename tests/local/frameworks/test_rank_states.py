@@ -31,8 +31,8 @@ def test_states_are_gathered_beside_the_training_process_group():
         from notebook_slurm.frameworks.lightning.saving import rank_states
 
         dist.init_process_group("cuda:gloo")  # as NCCL does, it refuses tensors on the CPU
-        entry = rank_states.collect(verify.freeze(dist.get_rank()), dist.get_rank(), 2, every_rank_writes=False)
+        entry = rank_states.collect(verify.to_bytes(dist.get_rank()), dist.get_rank(), 2, every_rank_writes=False)
         ranks = range(2) if dist.get_rank() == 0 else []
-        return [verify.thaw(rank_states.of_rank({rank_states.KEY: entry}, rank), gpus.CPU) for rank in ranks]
+        return [verify.load(rank_states.of_rank({rank_states.KEY: entry}, rank), gpus.CPU) for rank in ranks]
 
     assert ns.submit(gather, ntasks=2).result() == [0, 1]

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import notebook_slurm as ns
-from notebook_slurm.store.fresh import read_fresh
+from notebook_slurm.store.files.fresh import read_fresh
 from tests.support.cluster import as_admin, sh, until
 from tests.support.work import started, waiter
 from tests.training import Brake, Net, loaders, submit_fit

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from notebook_slurm.store import lines
+from notebook_slurm.store.files import lines
 
 APPEND = """
 import sys, pathlib
-from notebook_slurm.store import lines
+from notebook_slurm.store.files import lines
 for number in range(100):
     lines.append(pathlib.Path(sys.argv[1]), {"writer": sys.argv[2], "number": number}, lock=True)
 """

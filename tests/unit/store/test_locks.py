@@ -7,11 +7,11 @@ import threading
 import time
 from pathlib import Path
 
-from notebook_slurm.store import locks
+from notebook_slurm.store.files import locks
 
 HOLD = """
 import sys, time, pathlib
-from notebook_slurm.store import locks
+from notebook_slurm.store.files import locks
 with locks.held(pathlib.Path(sys.argv[1])):
     print("held", flush=True)
     time.sleep(600)

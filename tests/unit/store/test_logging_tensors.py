@@ -13,12 +13,12 @@ def test_a_distributed_tensor_is_read_at_once_by_the_rank_that_logs_it(monkeypat
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
-    monkeypatch.setattr(metrics, "_is_on_a_gpu", lambda value: isinstance(value, torch.Tensor))
+    monkeypatch.setattr(metrics.tensors, "_is_on_a_gpu", lambda value: isinstance(value, torch.Tensor))
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         norm = DTensor.from_local(torch.tensor(2.0), DeviceMesh("cpu", [0]))
         assert type(metrics.frozen_number(norm)) is float
-        assert metrics._as_floats([torch.tensor(1.0), norm]) == [1, 2]
+        assert metrics.tensors.as_floats([torch.tensor(1.0), norm]) == [1, 2]
     finally:
         torch.distributed.destroy_process_group()
 
@@ -36,7 +36,7 @@ class OnAGpu(torch.Tensor):
 
 
 def test_logging_never_waits_for_the_gpu_and_a_flush_waits_once(monkeypatch):
-    monkeypatch.setattr(metrics, "FLUSH_SECONDS", 3600)
+    monkeypatch.setattr(metrics.writer, "FLUSH_SECONDS", 3600)
     monkeypatch.setattr(OnAGpu, "waits", 0)
     writer, total = metrics.MetricsWriter(Path("metrics").absolute()), torch.zeros(1).as_subclass(OnAGpu)
     monkeypatch.setattr(job.link, "current", types.SimpleNamespace(rank=0, counts_steps=False, step=0, metrics=writer))

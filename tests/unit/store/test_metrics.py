@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import notebook_slurm as ns
 from notebook_slurm import job
-from notebook_slurm.store import lines
+from notebook_slurm.store.files import lines
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.metrics import (
     Metrics,

@@ -13,6 +13,7 @@ from notebook_slurm.backends.slurm import commands
 from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import Options, combine, flag, split_gres
 from notebook_slurm.errors import SlurmError, warn
+from notebook_slurm.lifecycle.kinds import Kind
 from notebook_slurm.payload import code_copy
 from notebook_slurm.payload.inspection import parts
 
@@ -50,7 +51,7 @@ def _says_cpu(path: str, value: object) -> bool:
     return value is False and bool(re.fullmatch(r"(use_|has_|on_|is_)?(cuda|gpu)(_available)?", name))
 
 
-def name_cpu_variables(roots: Mapping[str, object], options: Options, kind: str) -> None:
+def warn_of_cpu_variables(roots: Mapping[str, object], options: Options, kind: Kind) -> None:
     """Warn of variables that choose the CPU in a job that asks for GPUs.
 
     `device = "cuda" if torch.cuda.is_available() else "cpu"` is "cpu" on a login node, and reaches the job as that.
@@ -95,7 +96,7 @@ def with_cpus_for_loaders(data: Mapping[str, object], options: Options) -> Optio
     Slurm gives a task one CPU by default, which the workers would have to share with the training process.
     """
     has_cpus = options.keys() & {"cpus_per_task", "cpus_per_gpu", "exclusive", "mincpus"}
-    if has_cpus or options.get("local") or not plan(options, "fit").gpus:
+    if has_cpus or options.get("local") or not plan(options, Kind.FIT).gpus:
         return options
     workers = max((_loader_workers(path, value) for path, value in _users_values(data)), default=0)
     if workers < 1 or not commands.is_present():
@@ -122,7 +123,7 @@ def with_a_task_per_gpu(source: str, options: Options) -> Options:
     Options that were copied from a job script for torchrun ask for one task on each node, because torchrun itself
     starts a process for each GPU.
     """
-    layout = plan(options, "script")
+    layout = plan(options, Kind.SCRIPT)
     gpus, tasks = layout.gpus_per_node, layout.tasks_per_node
     if gpus <= tasks or "gpus_per_task" in options:
         return options

@@ -14,8 +14,9 @@ from notebook_slurm.config.options import Options
 from notebook_slurm.config.trial_slots import Slots
 from notebook_slurm.errors import UsageError
 from notebook_slurm.frameworks.ray.work import TrialRequest
+from notebook_slurm.lifecycle.kinds import Kind
 
-_TRAINS_WITH_RAY = re.compile(r"(Torch|DataParallel|XGBoost|LightGBM|Tensorflow)Trainer")
+_TRAINS_WITH_RAY = re.compile(r"(Torch|DDPState|XGBoost|LightGBM|Tensorflow)Trainer")
 
 
 def names_in(function: Any, depth: int = 2) -> set[str]:
@@ -72,7 +73,7 @@ def allocate(call: Options, asked: TrialRequest) -> Options:
     if call.keys() & {"ntasks", "ntasks_per_node"}:
         raise UsageError("A sweep has one task on each node; give its CPUs with -c.")
     options = option_rules.combine(options, {"ntasks": None, "save_signal": None})
-    layout = plan(options, "tune")
+    layout = plan(options, Kind.SWEEP)
     if not _cpus(options) and not options.get("exclusive"):
         trial_cpus = asked["trial_cpus"] or 1
         if asked["spreads"]:
@@ -87,11 +88,11 @@ def allocate(call: Options, asked: TrialRequest) -> Options:
 
 def _cpus(options: Options) -> int:
     """Return the CPUs of each node, or 0 if the options leave that to Slurm."""
-    cpus: int = options.get("cpus_per_task") or options.get("cpus_per_gpu", 0) * plan(options, "tune").gpus_per_node
+    cpus: int = options.get("cpus_per_task") or options.get("cpus_per_gpu", 0) * plan(options, Kind.SWEEP).gpus_per_node
     return cpus or (len(os.sched_getaffinity(0)) if options["local"] else 0)
 
 
 def slots_of(options: Options, asked: TrialRequest) -> Slots | None:
     """Return how the trials fit into the allocation, or None if Slurm decides how many CPUs there are."""
-    layout, cpus = plan(options, "tune"), _cpus(options)
+    layout, cpus = plan(options, Kind.SWEEP), _cpus(options)
     return Slots.of(layout.nodes, cpus, layout.gpus_per_node, **asked) if cpus else None

@@ -6,6 +6,7 @@ from notebook_slurm.config import settings
 from notebook_slurm.config.layout import device_count, plan
 from notebook_slurm.config.options import Options, asks_for_gpus, combine
 from notebook_slurm.errors import UsageError
+from notebook_slurm.lifecycle.kinds import Kind
 
 
 def _conflict(trainer_says: str, options_say: str) -> UsageError:
@@ -26,7 +27,7 @@ def reconcile(trainer: dict[str, Any], call: Options) -> Options:
         from_trainer["nodes"] = nodes
 
     resolved = combine(settings.resolve(call), from_trainer)
-    layout = plan(resolved, "fit")
+    layout = plan(resolved, Kind.FIT)
     if asks_for_gpus(combine(call)):
         if accelerator == "cpu" and layout.gpus:
             raise _conflict('accelerator="cpu"', f"{layout.gpus} GPUs")
@@ -38,7 +39,7 @@ def reconcile(trainer: dict[str, Any], call: Options) -> Options:
         count = devices or layout.tasks_per_node
         resolved = combine(resolved, {"gpus_per_node": f"{layout.gpu_type}:{count}".lstrip(":")})
 
-    layout = plan(resolved, "fit")
+    layout = plan(resolved, Kind.FIT)
     if devices and devices != layout.tasks_per_node:
         if call.keys() & {"ntasks", "ntasks_per_node"}:
             raise _conflict(f"devices={devices} on each node", f"{layout.tasks_per_node} tasks on each")

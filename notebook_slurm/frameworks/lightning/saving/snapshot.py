@@ -14,7 +14,7 @@ from notebook_slurm.frameworks.lightning.private import Internals
 from notebook_slurm.frameworks.lightning.saving.position import DataPosition
 from notebook_slurm.resume import gpus, reachable, verify
 from notebook_slurm.resume.attributes import Attributes
-from notebook_slurm.resume.ddp import DataParallel
+from notebook_slurm.resume.ddp import DDPState
 from notebook_slurm.resume.randomness import Generators
 from notebook_slurm.resume.tensors import ModuleTensors
 
@@ -33,9 +33,9 @@ class Snapshots:
             names = (type(callback).__name__ + "'" * count for count in itertools.count())
             self._roots[next(name for name in names if name not in self._roots)] = callback
         self._attributes = Attributes(self._namespaces, internals.attribute_names_of_its_own(), model, self._device)
-        self.parallel = DataParallel(trainer.model) if isinstance(trainer.model, DistributedDataParallel) else None
+        self.parallel = DDPState(trainer.model) if isinstance(trainer.model, DistributedDataParallel) else None
         # These are restored in this order, since regrouping DDP's buckets clears the gradients.
-        self._parts: dict[str, DataParallel | ModuleTensors | None] = {
+        self._parts: dict[str, DDPState | ModuleTensors | None] = {
             "parallel": self.parallel,
             "tensors": None if is_sharded else ModuleTensors(model, not model.automatic_optimization),
         }
@@ -70,7 +70,7 @@ class Snapshots:
     def capture(self) -> dict[str, Any]:
         return {
             "conditions": verify.conditions(self._trainer.world_size, self._device),
-            "doubts": gpus.doubts([self._trainer.lightning_module]),
+            "doubts": gpus.unsaveable_state([self._trainer.lightning_module]),
             "loops": self._internals.capture_loops(),
             "data": self._position.capture(),
             "logged": self._internals.capture_logged(),

@@ -9,7 +9,7 @@ import io
 import json
 from pathlib import Path
 
-from notebook_slurm.frameworks.ray.saving.retrying import retried
+from notebook_slurm.store.files.patience import retried
 
 _JSON, _CSV = "result.json", "progress.csv"
 _ITERATION = "training_iteration"

@@ -8,11 +8,11 @@ import numpy
 
 from notebook_slurm.frameworks.ray import private
 from notebook_slurm.frameworks.ray.saving import snapshots
-from notebook_slurm.frameworks.ray.saving.retrying import is_missing, retried
 from notebook_slurm.frameworks.ray.saving.snapshots import Ledger, Snapshot
 from notebook_slurm.payload import kernel_state
+from notebook_slurm.runtime.worker.failures import ExplainedFailure
 from notebook_slurm.runtime.worker.link import Link
-from notebook_slurm.runtime.worker.main import Failure
+from notebook_slurm.store.files.patience import is_missing, retried
 from notebook_slurm.store.trials import Trials, locate
 
 
@@ -89,7 +89,7 @@ class Resumption:
 
     def _start_again(self) -> None:
         if self._snapshot:
-            raise Failure("Tune could not restore the sweep; the log says why", "")
+            raise ExplainedFailure("Tune could not restore the sweep; the log says why")
         self.ledger.ordinals.clear()
         if ended := sum(trial.state.has_ended for trial in self._recorded.each.values()):
             self._link.note(

@@ -5,21 +5,19 @@ import socket
 import threading
 import time
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from notebook_slurm.config import values
 from notebook_slurm.frameworks.ray import private
 from notebook_slurm.frameworks.ray.messages import DriverAddress
-from notebook_slurm.frameworks.ray.saving import snapshots
+from notebook_slurm.frameworks.ray.saving import conversation, snapshots
 from notebook_slurm.frameworks.ray.saving.pruning import Pruner
 from notebook_slurm.frameworks.ray.saving.resuming import capture_random_streams
-from notebook_slurm.frameworks.ray.saving.snapshots import Ledger, SavedFit, SavedTrial, Snapshot
+from notebook_slurm.frameworks.ray.saving.snapshots import Ledger, Snapshot
 from notebook_slurm.frameworks.ray.trial_link import SAVED_FITS_FOLDER
+from notebook_slurm.lifecycle.messages import AfterSave, CheckpointDetails, Left, SaveOrder
 from notebook_slurm.runtime.hub import Hub
-from notebook_slurm.runtime.wire import Message
-from notebook_slurm.runtime.worker.gates import Order
 from notebook_slurm.runtime.worker.link import Link
 
 
@@ -30,12 +28,13 @@ class Saver:
         self._link, self._ledger = link, ledger
         listener = socket.create_server((link.attempt.address if link.world_size == 1 else "", 0), backlog=1024)
         self.address = DriverAddress(link.attempt.address, listener.getsockname()[1], link.attempt.token)
-        self._hub = Hub(listener, link.attempt.token)
+        self._hub: Hub[conversation.ToDriver] = Hub(listener, link.attempt.token, conversation.ToDriver)
+        self._is_model_known = link.history.trial_model is not None
         self._lock = threading.Lock()
         self._started_from: dict[str, str] = {}  # the checkpoint that each running trial was given
         self._fitting: set[str] = set()  # the trials that are in a fit, and so can save
         self._awaited: set[str] = set()  # the trials that were asked to save, and have not yet
-        self._order: Order | None = None
+        self._order: SaveOrder | None = None
         self._give_up_at = 0.0
         self._snapshots_written = 0
         threading.Thread(target=self._listen, name="trials", daemon=True).start()
@@ -64,52 +63,57 @@ class Saver:
 
     def _listen(self) -> None:
         while True:
-            for _, trial_id, message in self._hub.listen(60):
-                with self._lock:
-                    self._handle(str(trial_id), message)
+            for hello, message in self._hub.listen(60):
+                if isinstance(hello, conversation.TrialHello):
+                    with self._lock:
+                        self._handle(hello.trial_id, message)
 
-    def _tell(self, trial_ids: list[Any], type: str, **fields: object) -> None:
-        """The hub knows each trial as a worker whose rank is the trial's id."""
-        self._hub.tell("worker", type, trial_ids, **fields)
+    def _tell(self, trial_ids: list[str], message: conversation.ToTrial) -> None:
+        for wire, hello in list(self._hub.members.items()):
+            if isinstance(hello, conversation.TrialHello) and hello.trial_id in trial_ids:
+                wire.send(message)
 
-    def _handle(self, trial_id: str, message: Message) -> None:
+    def _handle(self, trial_id: str, message: conversation.ToDriver | Left) -> None:
         ledger = self._ledger
-        match message["type"]:
-            case "hello":
-                ordinal, saved = ledger.ordinals[trial_id], msgspec.to_builtins(ledger.saved.get(trial_id))
-                self._tell([trial_id], "welcome", attempt=self._link.attempt_number, ordinal=ordinal, saved=saved)
-            case "looping" if message["looping"]:
+        match message:
+            case conversation.TrialHello():
+                saved = ledger.saved.get(trial_id)
+                self._tell(
+                    [trial_id], conversation.Welcome(self._link.attempt_number, ledger.ordinals[trial_id], saved)
+                )
+            case conversation.Fitting(is_fitting=True):
                 self._fitting.add(trial_id)
                 if self._is_ending:
                     self._ask_to_save([trial_id])
-            case "looping" | "left":
+            case conversation.Fitting() | Left():
                 self._fitting.discard(trial_id)
                 self._awaited.discard(trial_id)
-            case "saved" if message["error"]:
-                self._link.note(f"trial {trial_id} could not be saved: {message['error']}")
-                self._awaited.discard(trial_id)
-            case "saved":
-                ledger.saved[trial_id] = msgspec.convert(message["saved"], SavedTrial)
+            case conversation.TrialSaved(error=None):
+                ledger.saved[trial_id] = message.saved
                 if not self._is_ending:  # otherwise it is awaited until it has left its fit
                     self._awaited.discard(trial_id)
-            case "next_batch" if trial_id in ledger.saved:
-                ledger.saved[trial_id].fits = msgspec.convert(message["fits"], list[SavedFit])
-            case "model" if self._link.recall("model") is None:
-                self._link.history.memos["model"] = [message["module"], message["name"]]
-                self._link.remember("model", [message["module"], message["name"]])
-            case "note":
-                self._link.note(message["text"])
+            case conversation.TrialSaved():
+                self._link.note(f"trial {trial_id} could not be saved: {message.error}")
+                self._awaited.discard(trial_id)
+            case conversation.FitsChanged(fits) if trial_id in ledger.saved:
+                ledger.saved[trial_id].fits = fits
+            case conversation.ModelSeen(model) if not self._is_model_known:
+                self._is_model_known = True
+                self._link.record(model)
+            case conversation.TrialNote(text):
+                self._link.note(text)
 
     @property
     def _is_ending(self) -> bool:
-        return bool(self._order and self._order["waits"])
+        return bool(self._order and self._order.is_last)
 
     def _ask_to_save(self, trial_ids: list[str]) -> None:
-        self._awaited.update(trial_ids)
-        self._tell(trial_ids, "save", waits=self._is_ending)
+        if self._order:
+            self._awaited.update(trial_ids)
+            self._tell(trial_ids, conversation.SaveNow(self._order))
 
-    def advance(self) -> str:
-        """Take a save that the leader has ordered one step further, and return the leader's verdict.
+    def advance(self) -> AfterSave:
+        """Take a save that the leader has ordered one step further, and return what the sweep is to do next.
 
         This never waits for the trials. Tune must keep stepping meanwhile, since a trial may be waiting to report.
         """
@@ -119,10 +123,10 @@ class Saver:
                 self._give_up_at = time.monotonic() + values.seconds(self._link.options["save_grace"])
                 self._ask_to_save(list(self._fitting))
             if self._order is None:
-                return "continue"
+                return AfterSave.CONTINUE
             is_busy = self._awaited or any(trial.is_saving for trial in self._controller.trials)
             if is_busy and time.monotonic() < self._give_up_at:
-                return "continue"
+                return AfterSave.CONTINUE
             for trial_id in self._awaited:
                 self._link.note(f"trial {trial_id} did not save within save_grace, so it goes back to its last save")
             order, self._order, self._awaited = self._order, None, set()
@@ -137,8 +141,8 @@ class Saver:
     def prune(self) -> None:
         self._pruner.prune(self._checkpoints_in_use())
 
-    def write_snapshot(self, order: Order) -> str:
-        """Save the sweep as it is now, and return the leader's verdict."""
+    def write_snapshot(self, order: SaveOrder) -> AfterSave:
+        """Save the sweep as it is now, and return what the sweep is to do next."""
         controller, link = self._controller, self._link
 
         def write(path: Path) -> None:
@@ -146,11 +150,12 @@ class Saver:
             tune_files = {file.name: file.read_bytes() for file in controller.save_state()}
             self._ledger.checkpoints = self._pruner.keep_for_snapshot(self._checkpoints_in_use())
             snapshot = Snapshot(self._ledger, controller.capture_scheduler(), capture_random_streams(), tune_files)
-            path.parent.mkdir(exist_ok=True)  # a purge may have taken it
             with self._lock:
                 snapshot.write(path)
 
         self._snapshots_written += 1
         finished = sum(trial.is_finished() for trial in controller.trials)
         name = f"trials-{finished}-a{link.attempt_number}.{self._snapshots_written}{snapshots.SUFFIX}"
-        return link.save(order | {"parts": 1}, link.checkpoint_folder / name, write, step=finished)
+        return link.save(
+            msgspec.structs.replace(order, parts=1), link.checkpoint_folder / name, write, CheckpointDetails(finished)
+        )

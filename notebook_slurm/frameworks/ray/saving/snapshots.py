@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from notebook_slurm.frameworks.ray import private
-from notebook_slurm.frameworks.ray.saving.retrying import retried
+from notebook_slurm.store.files.patience import retried
 
 SUFFIX = ".zip"
 _LEDGER, _SCHEDULER, _RANDOM = "trials.json", "scheduler.pickle", "random.pickle"

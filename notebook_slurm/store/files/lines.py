@@ -7,8 +7,8 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from notebook_slurm.store import locks
-from notebook_slurm.store.fresh import refresh_size
+from notebook_slurm.store.files import locks
+from notebook_slurm.store.files.fresh import refresh_size
 
 Record = dict[str, Any]
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import notebook_slurm as ns
-from notebook_slurm.store import displays, lines
+from notebook_slurm.store import displays
+from notebook_slurm.store.files import lines
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import History
 from notebook_slurm.store.metrics import Progress, Series

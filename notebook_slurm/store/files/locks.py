@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from notebook_slurm.store.fresh import read_fresh
+from notebook_slurm.store.files.fresh import read_fresh
 
 HEARTBEAT_SECONDS = 3.0
 ABANDONED_SECONDS = 30.0

@@ -3,6 +3,7 @@
 import errno
 import time
 from collections.abc import Callable, Container
+from pathlib import Path
 from typing import TypeVar
 
 PATIENCE_SECONDS = 330  # a fault of five minutes, and time to notice that it is over
@@ -24,13 +25,13 @@ def storage_error_behind(error: BaseException | None) -> OSError | None:
 def patiently(
     action: Callable[[], Result],
     *,
-    seconds: float = PATIENCE_SECONDS,
+    seconds: float | None = None,
     only: Container[int | None] | None = None,
     on_first_failure: Callable[[OSError], object] = lambda _: None,
     should_give_up: Callable[[], bool] = lambda: False,
 ) -> Result:
     """Call `action` until it no longer fails for an OSError, or for one with a number in `only`."""
-    give_up_at, pause, has_failed = time.monotonic() + seconds, 0.1, False
+    give_up_at, pause, has_failed = time.monotonic() + (PATIENCE_SECONDS if seconds is None else seconds), 0.1, False
     while True:
         try:
             return action()
@@ -44,3 +45,17 @@ def patiently(
             on_first_failure(fault)
         time.sleep(pause)
         pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
+
+
+def retried(action: Callable[[], Result]) -> Result:
+    """Call `action` until the storage answers. That a file is missing is an answer, and is raised at once."""
+    return patiently(action, only=errno.errorcode.keys() - {errno.ENOENT})
+
+
+def is_missing(path: Path) -> bool:
+    """Return whether the storage says that there is no such file. `Path.exists` also says so for other errors."""
+    try:
+        retried(path.stat)
+    except FileNotFoundError:
+        return True
+    return False

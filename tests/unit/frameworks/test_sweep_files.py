@@ -14,8 +14,9 @@ from ray import tune
 
 import notebook_slurm as ns
 from notebook_slurm.frameworks.ray import private
-from notebook_slurm.frameworks.ray.saving import result_files, retrying, snapshots
-from notebook_slurm.store import lines, trials
+from notebook_slurm.frameworks.ray.saving import result_files, snapshots
+from notebook_slurm.store import trials
+from notebook_slurm.store.files import lines, patience
 from tests.support.folders import FORMATS
 
 
@@ -34,15 +35,15 @@ def fail_at_first(monkeypatch, method, path, times=2):
 def test_a_file_that_cannot_be_reached_for_a_moment_is_not_missing(monkeypatch):
     (path := Path("fit.ckpt")).touch()
     fail_at_first(monkeypatch, "stat", path)
-    assert not retrying.is_missing(path)
-    assert retrying.is_missing(Path("other.ckpt"))
+    assert not patience.is_missing(path)
+    assert patience.is_missing(Path("other.ckpt"))
 
 
 def test_a_lasting_fault_is_raised_and_not_taken_for_a_missing_file(monkeypatch):
-    monkeypatch.setattr(retrying, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0)
     fail_at_first(monkeypatch, "stat", path := Path("fit.ckpt"))
     with pytest.raises(OSError, match="Stale"):
-        retrying.is_missing(path)
+        patience.is_missing(path)
 
 
 def test_a_snapshot_that_cannot_be_read_for_a_moment_is_read_again(monkeypatch):
