@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import notebook_slurm as ns
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.config import settings
 from tests.support import awkward
 from tests.support import cluster as clusters
@@ -108,12 +108,13 @@ def workspace(user, tmp_path, monkeypatch, request):
     monkeypatch.chdir(work)
     yield work
     monkeypatch.undo()
-    from notebook_slurm.client import finding
+    from notebook_slurm.client import api
+    from notebook_slurm.client.watching import trackers
 
-    for run in list(finding._known.values()):
+    for run in [api.handle_of(tracker) for tracker in list(trackers._known.values())]:
         if run.tracker.is_live and not run.tracker.is_on_slurm and run.name != "shared":
             run.cancel()
-    finding._known.clear()
+    trackers._known.clear()
 
 
 @pytest.fixture(scope="session")

@@ -139,6 +139,8 @@ class Interrupt(L.Callback):
         self.places, self.rank, self.number, self.pauses = places, rank, number, pauses
 
     def _at(self, trainer, *place):
+        from notebook_slurm.lifecycle.events import Request
+        from notebook_slurm.lifecycle.states import Action
         from notebook_slurm.runtime.worker import link
 
         if link.current and place in self.places and trainer.global_rank == self.rank and not trainer.sanity_checking:
@@ -147,7 +149,7 @@ class Interrupt(L.Callback):
                 marker.touch()
                 if self.pauses:
                     attempt = link.current.attempt.number
-                    link.current.folder.add_request("request", id=marker.name, attempt=attempt, action="pause")
+                    link.current.folder.add_request(Request(marker.name, attempt, Action.PAUSE))
                 else:
                     os.kill(os.getpid(), self.number)
                 while not link.current._gates._orders:

@@ -4,7 +4,7 @@ import glob
 import os
 import shutil
 
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.config import settings, wrapper
 from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import Options, flag

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from notebook_slurm.backends import awaited
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.backends.table import backend_of
 from notebook_slurm.config.options import Options
 from notebook_slurm.errors import NotebookSlurmError, SlurmError

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from enum import Enum, auto
 from pathlib import Path
 
-from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import Options
 from notebook_slurm.errors import UsageError

@@ -3,7 +3,7 @@
 import shlex
 
 from notebook_slurm.backends import awaited, setup_lines
-from notebook_slurm.backends.slurm import job_logs
+from notebook_slurm.backends.slurm_tools import job_logs
 from notebook_slurm.config import values, wrapper
 from notebook_slurm.config.layout import Layout, plan, sbatch_options
 from notebook_slurm.config.options import Options

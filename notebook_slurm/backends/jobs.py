@@ -10,8 +10,8 @@ from typing import TypeVar
 from notebook_slurm.backends import followers, job_script
 from notebook_slurm.backends.interface import Backend, new_submission
 from notebook_slurm.backends.session import SessionBackend
-from notebook_slurm.backends.slurm import sbatch
-from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.backends.slurm_tools import sbatch
+from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.backends.table import backend_of
 from notebook_slurm.config import environment
 from notebook_slurm.config.options import Options

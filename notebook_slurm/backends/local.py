@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from notebook_slurm.backends import job_script, processes
 from notebook_slurm.backends.interface import Backend, CannotSeeJob, Requeue
-from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.config import environment, values
 from notebook_slurm.lifecycle.ending import AfterSigterm, Ending
 from notebook_slurm.lifecycle.events import Attempt

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from notebook_slurm.backends.interface import Backend, Requeue
 from notebook_slurm.backends.local import LocalBackend
-from notebook_slurm.backends.slurm import job_logs, preemption
 from notebook_slurm.backends.slurm.backend import SlurmBackend, was_written_lately
-from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.backends.slurm_tools import job_logs, preemption
+from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.errors import NotebookSlurmError
 from notebook_slurm.lifecycle.ending import AfterSigterm
 from notebook_slurm.lifecycle.events import Attempt, RunHandedIn, SessionClosed, Submission

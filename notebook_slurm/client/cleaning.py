@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from notebook_slurm.backends import job_script
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.client import api
 from notebook_slurm.client.run import Run
 from notebook_slurm.client.watching import trackers

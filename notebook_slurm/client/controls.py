@@ -10,7 +10,7 @@ from notebook_slurm.backends import jobs
 from notebook_slurm.backends.choosing import placed
 from notebook_slurm.backends.interface import Backend, CannotSeeJob
 from notebook_slurm.backends.session import SessionHasEnded
-from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.backends.table import backend_of
 from notebook_slurm.client.submit import session_choice
 from notebook_slurm.client.watching.tracker import Tracker

@@ -55,7 +55,7 @@ def unsaveable_state(modules: Iterable[torch.nn.Module]) -> list[str]:
     """Return what may make a resume differ, and can be neither saved nor checked."""
     found = []
     for layer in (each for module in modules for each in module.modules() if isinstance(each, torch.nn.RNNBase)):
-        is_on_gpu = any(device.type == "cuda" for device in holding([layer]))
+        is_on_gpu = any(device.type == "cuda" for device in devices_of([layer]))
         if layer.dropout and layer.num_layers > 1 and is_on_gpu and torch.backends.cudnn.enabled:
             found.append(f"cuDNN keeps the random state of {type(layer).__name__}'s dropout to itself")
     if torch_private.has_generated_kernels():

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from notebook_slurm.backends import followers, jobs
 from notebook_slurm.backends.interface import Backend, Requeue
-from notebook_slurm.backends.slurm import job_logs
+from notebook_slurm.backends.slurm_tools import job_logs
 from notebook_slurm.errors import NotebookSlurmError, SlurmError
 from notebook_slurm.lifecycle import ending as rules
 from notebook_slurm.lifecycle.controls import Replacement

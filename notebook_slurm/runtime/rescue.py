@@ -2,7 +2,7 @@
 
 import sys
 
-from notebook_slurm.backends.slurm import job_logs
+from notebook_slurm.backends.slurm_tools import job_logs
 from notebook_slurm.backends.table import backend_of
 from notebook_slurm.lifecycle.ending import Ending, events_of
 from notebook_slurm.lifecycle.states import Cause, Outcome

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from notebook_slurm.lifecycle.states import Action, Cause
-from notebook_slurm.store.lines import Record
+from notebook_slurm.store.files.lines import Record
 
 # These facts were once all memos, told apart by their keys.
 _MEMOS: dict[str, Callable[[Any], Record]] = {

@@ -17,6 +17,8 @@ from torch import nn
 
 import notebook_slurm as ns
 from notebook_slurm import job
+from notebook_slurm.lifecycle.events import Request
+from notebook_slurm.lifecycle.states import Action
 from notebook_slurm.runtime.worker import link
 from notebook_slurm.store import usage
 from tests.support.cluster import until
@@ -67,7 +69,7 @@ def test_a_loop_resumes_exactly_with_a_model_that_was_on_the_kernels_gpu():
             optimizer.zero_grad(), loss.backward(), optimizer.step()
             job.log(total=kept["total"].add_(loss.detach()))
             if step == 7 and is_interrupted:
-                link.current.folder.add_request("request", id="a", attempt=1, action="requeue")
+                link.current.folder.add_request(Request("a", 1, Action.REQUEUE))
                 until(lambda: link.current._gates._orders)
         return model.state_dict()
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import notebook_slurm as ns
+from notebook_slurm.lifecycle.events import Submission
 from notebook_slurm.payload import packing, versions
 from notebook_slurm.payload.data import files, stamps
 from notebook_slurm.store.folder import RunFolder, Spec
@@ -85,7 +86,7 @@ def test_a_run_without_links_finds_its_data_in_the_root_that_it_was_submitted_to
     folder = packed(LARGE)
     shutil.rmtree(files.links_folder(folder))
     fields = {"host": "login", "nodes": 1, "tasks": 1, "gpus": 0, "continues": None}
-    folder.add_request("submitted", number=1, options={"root": "root"}, **fields)
+    folder.add_request(Submission(number=1, options={"root": "root"}, **fields))
     assert np.array_equal(unpacked(RunFolder(folder.path.rename("moved").absolute())), LARGE)
 
 

@@ -146,7 +146,7 @@ def test_a_function_that_was_stopped_before_its_result_says_so_and_resumes():
 @pytest.mark.slow
 def test_a_function_that_completed_with_no_result_on_record_says_so():
     run = ns.submit(int).wait()
-    del run.tracker.history.memos["result"]
+    run.tracker.history.result = None
     with pytest.raises(ns.RunFailed, match="ended without recording a result"):
         run.result()
 

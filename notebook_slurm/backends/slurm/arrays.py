@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from notebook_slurm.backends import job_script
 from notebook_slurm.backends.interface import new_submission
-from notebook_slurm.backends.slurm import commands, sbatch
+from notebook_slurm.backends.slurm_tools import commands, sbatch
 from notebook_slurm.config import environment
 from notebook_slurm.config.options import Options
 from notebook_slurm.lifecycle.events import Queued, Withdrawn

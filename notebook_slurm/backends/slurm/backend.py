@@ -4,8 +4,8 @@ import time
 
 from notebook_slurm.backends import job_script
 from notebook_slurm.backends.interface import Backend, CannotSeeJob, Requeue
-from notebook_slurm.backends.slurm import commands, job_logs, preemption, sbatch
-from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.backends.slurm_tools import commands, job_logs, preemption, sbatch
+from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.config import environment
 from notebook_slurm.errors import SlurmError
 from notebook_slurm.lifecycle.ending import AfterSigterm, Ending

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from notebook_slurm.backends.choosing import placed
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.client.doctor import nodes
 from notebook_slurm.client.doctor.findings import Finding, Result, has_failure
 from notebook_slurm.config import settings

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.client import api
 from notebook_slurm.client.doctor import findings, probe
 from notebook_slurm.client.doctor.findings import QUEUE_SECONDS, Finding, Result, describe_state, wait_for

@@ -13,7 +13,7 @@ import re
 import sys
 from contextlib import suppress
 
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.client.doctor import probe
 from notebook_slurm.client.doctor.findings import Finding, has_failure
 from notebook_slurm.config import settings, values

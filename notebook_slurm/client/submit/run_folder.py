@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.backends.table import backend_of
 from notebook_slurm.errors import NotebookSlurmError, UsageError
 from notebook_slurm.lifecycle.controls import end_by_user

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from notebook_slurm.backends import setup_lines
 from notebook_slurm.backends.interface import Backend
-from notebook_slurm.backends.slurm import job_logs
+from notebook_slurm.backends.slurm_tools import job_logs
 from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.lifecycle.status import JobView, Status, infer_end
 from notebook_slurm.store import last_words

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.errors import SlurmError
 from notebook_slurm.lifecycle.events import Attempt
 from notebook_slurm.lifecycle.history import History

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from notebook_slurm.backends import followers
 from notebook_slurm.backends.interface import Backend, CannotSeeJob
-from notebook_slurm.backends.slurm import sbatch
-from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.backends.slurm_tools import sbatch
+from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.backends.table import backend_of
 from notebook_slurm.client.outputs import Outputs
 from notebook_slurm.client.watching import job_end

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from notebook_slurm.backends.slurm.commands import Queues
+from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.client.watching.tracker import Tracker
 
 TICK_SECONDS = 0.1

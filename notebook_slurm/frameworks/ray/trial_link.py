@@ -13,14 +13,12 @@ from typing import Any
 from notebook_slurm.frameworks.lightning import takeover
 from notebook_slurm.frameworks.ray.messages import Start
 from notebook_slurm.frameworks.ray.saving import conversation
-from notebook_slurm.frameworks.ray.saving.snapshots import SavedFit, SavedTrial
+from notebook_slurm.frameworks.ray.saving.snapshots import SAVED_FITS_FOLDER, SavedFit, SavedTrial
 from notebook_slurm.lifecycle.events import TrialModel
 from notebook_slurm.lifecycle.messages import AfterSave, CheckpointDetails, SaveOrder
 from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.runtime import wire
 from notebook_slurm.store.folder import whole_file
-
-SAVED_FITS_FOLDER = "interrupted"  # in the trial's folder
 
 
 class TrialLink:

@@ -18,7 +18,7 @@ _SINFO_TIMEOUT_SECONDS = 2
 
 @functools.cache
 def _partitions() -> list[str]:
-    from notebook_slurm.backends.slurm import commands
+    from notebook_slurm.backends.slurm_tools import commands
 
     return commands.command("sinfo", "-h", "-o", "%R", patience=_SINFO_TIMEOUT_SECONDS).split()
 

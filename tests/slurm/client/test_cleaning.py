@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import notebook_slurm as ns
-from notebook_slurm.client import cleaning, finding
+from notebook_slurm.client import cleaning
+from notebook_slurm.client.watching import trackers
 from notebook_slurm.ui.cli import main
 from tests.support.cluster import until
 
@@ -21,7 +22,7 @@ from tests.support.cluster import until
 def clean(capsys):
     def call(*words, status=0):
         capsys.readouterr()
-        finding._known.clear()  # as in a new process
+        trackers._known.clear()  # as in a new process
         assert main.main(["clean", *map(str, words)]) == status
         return "".join(capsys.readouterr())
 
@@ -119,7 +120,9 @@ def test_a_full_disk_and_a_damaged_payload_are_named_and_harm_no_other_run(clust
             ns.submit(print, np.full(200_000, 1), np.full(200_000, 3), np.zeros(5_000_000))
         assert sorted(root.rglob("*")) == before
         os.truncate(cut.path / "payload.pkl", 100)
-        next(path for path in root.glob(".data-*/*") if np.fromfile(path, int)[0] == 2).unlink()
+        for path in [*root.glob(".data-*/*"), *lacking.path.glob("data/*")]:
+            if np.fromfile(path, int)[0] == 2:
+                path.unlink()
         for run in (whole, cut, lacking):
             run.requeue(hold=False)
         for run, what in ((cut, "payload.pkl"), (lacking, f"A data file of {lacking.id}")):

@@ -72,7 +72,7 @@ def test_a_late_result_is_waited_for(cluster):
     until(lambda: not cluster.jobs())
     [events] = Path("slurm_runs").glob("*/events.jsonl")
     whole = read_fresh(events).decode()
-    events.write_text(whole[: whole.index('{"type":"memo"')])
+    events.write_text(whole[: whole.index('{"type":"result"')])
     run = ns.attach("abs")
     assert (run.tracker.job.state, run.state) == ("COMPLETED", "running")
     events.write_text(whole)

@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 import notebook_slurm as ns
+from notebook_slurm.lifecycle.events import Request
+from notebook_slurm.lifecycle.states import Action
 from tests.support.cluster import sh, until
 from tests.support.fits import assert_exact, simple, training
 from tests.support.system import CHECKOUT
@@ -90,7 +92,7 @@ def test_requeue_pressed_again_and_again(tracked_cluster):
     with ThreadPoolExecutor(5) as threads:
         list(threads.map(lambda _: run.requeue(), range(5)))
     training(run, 2)
-    run.tracker.folder.add_request("request", id="late", attempt=1, action="requeue")
+    run.tracker.folder.add_request(Request("late", 1, Action.REQUEUE))
     kept = run.checkpoint()
     assert run.attempt == 2
     for attempt in (3, 4):

@@ -43,7 +43,7 @@ def test_use_is_measured_against_the_request_and_hours_add_up_over_attempts(clus
     run.cancel()
     attempts = run.tracker.history.attempts
     until(lambda: run.state and attempts[1].ended)
-    held_for = sum(each.ended["time"] - each.time for each in attempts)
+    held_for = sum(each.ended.time - each.time for each in attempts)
     assert usage.latest(folder).gpu_seconds == pytest.approx(4 * held_for, rel=0.15)
 
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import notebook_slurm as ns
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from tests.support.cluster import sh, until
 
 pytestmark = pytest.mark.both_sites

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import notebook_slurm as ns
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import notebook_slurm as ns
 from notebook_slurm import UsageError
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.config import flags, options
 from notebook_slurm.ui.cli import main
 from tests.support.options import TRICKY, from_magic, seeded

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 import notebook_slurm as ns
+from notebook_slurm.lifecycle.events import DeclaredEnd
+from notebook_slurm.lifecycle.states import State
 from notebook_slurm.store import displays
 from notebook_slurm.store.files import lines
 from notebook_slurm.store.folder import RunFolder
-from notebook_slurm.store.history import History
+from notebook_slurm.store.history import StoredHistory
 from notebook_slurm.store.metrics import Progress, Series
 from notebook_slurm.store.metrics.indexing import Indexer
 from notebook_slurm.store.metrics.outlines import Outlines, saved_outlines
@@ -133,7 +135,7 @@ def write_log(folder, data):
 
 
 def test_a_tail_is_bounded_and_its_html_is_text(folder):
-    tail = logs.Tail(History(folder))
+    tail = logs.Tail(StoredHistory(folder))
     write_log(
         folder, b"filler\n" * 100_000 + b"1%\r2%\r\n\x1b[2K\x1b[31m<b>\x1b[0m\x1b]8;;javascript:x\x07\xff\n5%\r6%"
     )
@@ -146,7 +148,7 @@ def test_a_tail_is_bounded_and_its_html_is_text(folder):
 def test_nested_progress_bars_collapse(folder):
     from tqdm import tqdm
 
-    tail = logs.Tail(History(folder))
+    tail = logs.Tail(StoredHistory(folder))
     with folder.log(0).open("w") as log:
         print("before\n", file=log)
         for _ in tqdm(range(3), "outer", file=log, mininterval=0):
@@ -159,7 +161,7 @@ def test_nested_progress_bars_collapse(folder):
 
 def test_a_search_covers_the_whole_log(folder):
     folder.log(0).write_bytes(b"an \x1b[31mEarly\x1b[0m bird\n" + b"filler\n" * 400_000 + b"early bird 1%\rgone\nlast")
-    history = History(folder)
+    history = StoredHistory(folder)
     assert logs.search(history, "EARLY bird", None) == (2, ["1: an \x1b[31mEarly\x1b[0m bird", "400002: early bird 1%"])
     count, found = logs.search(history, "filler", 0)
     assert (count, len(found), found[-1]) == (400_000, 200, "400001: filler")
@@ -193,7 +195,7 @@ def test_a_run_is_quiet_once_nothing_has_been_written_for_a_minute(folder):
     assert (run.state, run.summary().quiet_seconds) == ("running", None)
     os.utime(folder.log(0), (time.time() - 300,) * 2)
     assert run.summary().quiet_seconds == pytest.approx(300, abs=20)
-    run.tracker.history.verdicts[1] = {"state": "failed", "reason": "", "traceback": "", "by_user": True}
+    run.tracker.history.apply(DeclaredEnd(1, State.FAILED, "", by_user=True))
 
 
 def test_someone_elses_html_is_not_shown(folder, monkeypatch):

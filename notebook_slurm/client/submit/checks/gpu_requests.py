@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import Options, combine, flag, split_gres
 from notebook_slurm.errors import SlurmError, warn

@@ -14,8 +14,7 @@ from notebook_slurm.frameworks.ray.messages import DriverAddress
 from notebook_slurm.frameworks.ray.saving import conversation, snapshots
 from notebook_slurm.frameworks.ray.saving.pruning import Pruner
 from notebook_slurm.frameworks.ray.saving.resuming import capture_random_streams
-from notebook_slurm.frameworks.ray.saving.snapshots import Ledger, Snapshot
-from notebook_slurm.frameworks.ray.trial_link import SAVED_FITS_FOLDER
+from notebook_slurm.frameworks.ray.saving.snapshots import SAVED_FITS_FOLDER, Ledger, Snapshot
 from notebook_slurm.lifecycle.messages import AfterSave, CheckpointDetails, Left, SaveOrder
 from notebook_slurm.runtime.hub import Hub
 from notebook_slurm.runtime.worker.link import Link

@@ -12,6 +12,7 @@ import msgspec
 from notebook_slurm.frameworks.ray import private
 from notebook_slurm.store.files.patience import retried
 
+SAVED_FITS_FOLDER = "interrupted"  # in the trial's folder
 SUFFIX = ".zip"
 _LEDGER, _SCHEDULER, _RANDOM = "trials.json", "scheduler.pickle", "random.pickle"
 

@@ -4,20 +4,20 @@ import json
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
 
 import pytest
-from notebook_slurm.runtime.leader.clock import Clock
-from notebook_slurm.runtime.leader.journal import Journal
-from notebook_slurm.store.states import JobView
 
 import notebook_slurm as ns
-from notebook_slurm.store import states, usage
+from notebook_slurm.lifecycle.kinds import TRAITS, Kind
+from notebook_slurm.lifecycle.leader.clock import Clock
+from notebook_slurm.lifecycle.leader.interface import Context, DeadlineFound, Setup
+from notebook_slurm.lifecycle.status import JobState, JobView, current_status
+from notebook_slurm.store import usage
 from notebook_slurm.store.displays import Displays
 from notebook_slurm.store.files import lines
 from notebook_slurm.store.folder import FORMAT, RunFolder
-from notebook_slurm.store.history import History
+from notebook_slurm.store.history import StoredHistory
 from notebook_slurm.ui.cli import main
 from tests.support.folders import FORMATS, released_copy
 
@@ -82,22 +82,24 @@ def test_a_newer_format_or_a_damaged_folder_is_named_and_hides_no_other(released
 @pytest.mark.parametrize(
     ("job", "state"),
     [
-        (JobView("1", "CONFIGURING"), "running"),
-        (JobView("1", "COMPLETING"), "running"),
-        (JobView("1", "PENDING", "BeginTime", restarts=2), "requeuing"),
+        (JobView("1", JobState.CONFIGURING), "running"),
+        (JobView("1", JobState.COMPLETING), "running"),
+        (JobView("1", JobState.PENDING, "BeginTime", restarts=2), "requeuing"),
     ],
 )
 def test_slurms_passing_states_are_not_endings(released, job, state):
     events = released / "events.jsonl"
     events.write_text(events.read_text().rpartition('{"type":"ended"')[0])
-    assert states.status(History(RunFolder(released)), job).state == state
+    assert current_status(StoredHistory(RunFolder(released)), job).state == state
 
 
 @pytest.mark.parametrize(("save_seconds", "is_near"), [(1, False), (200, True)])
-def test_the_time_limit_leaves_room_for_the_measured_save(released, save_seconds, is_near):
-    history = History(RunFolder(released))
-    history.attempts[-1].time, history.longest_save = time.time() - 3600, save_seconds
-    assert Clock(Journal(history), deadline=time.time() + 300).limit_is_near() == is_near
+def test_the_time_limit_leaves_room_for_the_measured_save(save_seconds, is_near):
+    context = Context(Setup(attempt=1, tasks=1, traits=TRAITS[Kind.FIT], can_save=True), now=0)
+    clock = Clock(context)
+    context.now = 3600
+    clock.hear(DeadlineFound(deadline=3900, seconds_left=300))
+    assert clock.limit_is_near(save_seconds) == is_near
 
 
 def test_the_command_lists_and_shows(released, capsys):

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from notebook_slurm.backends.slurm import commands
+from notebook_slurm.backends.slurm_tools import commands
 from notebook_slurm.config.options import Options
 from notebook_slurm.errors import SlurmError
 from notebook_slurm.private import submitit

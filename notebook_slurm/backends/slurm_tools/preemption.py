@@ -6,7 +6,7 @@ and one that exits in that time may count as completed. So the job has to find o
 
 from contextlib import suppress
 
-from notebook_slurm.backends.slurm import commands, job_logs
+from notebook_slurm.backends.slurm_tools import commands, job_logs
 from notebook_slurm.errors import SlurmError
 from notebook_slurm.lifecycle.states import Cause
 

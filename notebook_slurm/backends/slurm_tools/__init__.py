@@ -1,0 +1,1 @@
+"""Calls Slurm's commands and reads what they print. Nothing here knows of a run's history."""
