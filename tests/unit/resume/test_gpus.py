@@ -45,7 +45,7 @@ def test_a_loop_saves_a_model_that_is_partly_offloaded():
 
 @pytest.mark.parametrize(("layers", "dropout", "is_doubted"), [(2, 0.1, True), (2, 0, False)])
 def test_cudnns_dropout_is_never_called_exact(layers, dropout, is_doubted, monkeypatch):
-    monkeypatch.setattr(gpus, "holding", lambda objects: [torch.device("cuda", 0)])
+    monkeypatch.setattr(gpus, "devices_of", lambda objects: [torch.device("cuda", 0)])
     monkeypatch.setattr(gpus.torch_private, "has_generated_kernels", lambda: False)
     said = verify.describe_resume(7, [], gpus.unsaveable_state([nn.Sequential(nn.LSTM(2, 2, layers, dropout=dropout))]))
     assert said.startswith("resumed at step 7, perhaps not exactly: cuDNN" if is_doubted else "resumed exactly")

@@ -4,6 +4,7 @@ import types
 
 import pytest
 
+from notebook_slurm.lifecycle.kinds import TRAITS, Kind
 from notebook_slurm.runtime.leader import usage_totals
 
 
@@ -19,7 +20,7 @@ from notebook_slurm.runtime.leader import usage_totals
 )
 def test_idle_gpus_are_named_only_on_evidence(samples, note):
     notes, submission = [], types.SimpleNamespace(gpus=4, nodes=1)
-    history = types.SimpleNamespace(submission=submission, spec=types.SimpleNamespace(kind="fit"))
+    history = types.SimpleNamespace(submission=submission, traits=TRAITS[Kind.FIT])
     idle = usage_totals.IdleGpus(types.SimpleNamespace(history=history, note=notes.append))
     for in_use, has_driver_open in samples:
         idle.hear(0, in_use, has_driver_open)

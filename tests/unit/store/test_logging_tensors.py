@@ -39,7 +39,11 @@ def test_logging_never_waits_for_the_gpu_and_a_flush_waits_once(monkeypatch):
     monkeypatch.setattr(metrics.writer, "FLUSH_SECONDS", 3600)
     monkeypatch.setattr(OnAGpu, "waits", 0)
     writer, total = metrics.MetricsWriter(Path("metrics").absolute()), torch.zeros(1).as_subclass(OnAGpu)
-    monkeypatch.setattr(job.link, "current", types.SimpleNamespace(rank=0, counts_steps=False, step=0, metrics=writer))
+    monkeypatch.setattr(
+        job.link,
+        "current",
+        types.SimpleNamespace(rank=0, counts_steps=False, shows_later_state=False, step=0, metrics=writer),
+    )
     for _ in range(50):
         job.log(total=total.add_(1), plain=0.5)
     assert OnAGpu.waits == 0

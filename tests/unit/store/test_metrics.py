@@ -67,7 +67,7 @@ def writer(folder, notes):
 
 @pytest.fixture
 def in_job(writer, monkeypatch):
-    link = types.SimpleNamespace(rank=0, counts_steps=False, step=0, metrics=writer)
+    link = types.SimpleNamespace(rank=0, counts_steps=False, shows_later_state=False, step=0, metrics=writer)
     monkeypatch.setattr(job.link, "current", link)
 
 
