@@ -6,7 +6,7 @@ from enum import Enum, auto
 from notebook_slurm.lifecycle import retention
 from notebook_slurm.lifecycle.events import AttemptEnded, CheckpointDropped, Event, Note, Options
 from notebook_slurm.lifecycle.history import History
-from notebook_slurm.lifecycle.states import Cause, Outcome
+from notebook_slurm.lifecycle.states import Cause, Outcome, State
 from notebook_slurm.lifecycle.status import after_interruption
 
 # Work that cannot save would only do the same again, side effects included.
@@ -51,8 +51,11 @@ def _has_used_up_its_requeues(history: History) -> bool:
 
 def settle(history: History, ending: Ending, future: AfterSigterm) -> Ending:
     """Return the ending as it is to be carried out. With the outcome REQUEUING, the caller sees to the next attempt."""
-    if history.declared_end and ending.outcome.final_state is None:
+    if (declared := history.declared_end) and ending.outcome.final_state is None:
         return replace(ending, outcome=Outcome.TERMINATED)
+    if declared and declared.state is State.CANCELLED and ending.outcome is Outcome.COMPLETED:
+        # The user has been told that it is cancelled, and it keeps the checkpoints that a resume needs.
+        return replace(ending, outcome=Outcome.TERMINATED, cause=declared.cause, reason=declared.reason)
     if ending.outcome is Outcome.TERMINATED:
         ending = _after_sigterm(history, ending, future)
     if ending.outcome is not Outcome.REQUEUING:

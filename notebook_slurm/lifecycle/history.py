@@ -31,7 +31,7 @@ class History:
 
     def __init__(self, traits: Traits, can_save: bool = False) -> None:
         self.traits = traits
-        self.submissions: dict[int, Submission] = {}
+        self.submissions: dict[int, Submission] = {}  # those that have not been withdrawn
         self.highest_submission = 0  # withdrawn ones count, so that no number is used twice
         self.attempts: list[Attempt] = []
         self.checkpoints: dict[str, Checkpoint] = {}  # those that have not been dropped, oldest first
@@ -52,7 +52,9 @@ class History:
         self._can_save = can_save or traits.always_saves
         self._declared_ends: dict[int, DeclaredEnd] = {}
         self._job_ids: dict[int, str | None] = {}
+        self._every_submission: dict[int, Submission] = {}
         self._withdrawn: set[int] = set()
+        self._dropped: dict[str, Checkpoint] = {}
 
     @property
     def submission(self) -> Submission:
@@ -70,6 +72,8 @@ class History:
     def declared_end(self) -> DeclaredEnd | None:
         """How the current submission was ended without its leader, if it was."""
         submission = self.submission
+        if self._is_withdrawn(submission.number):
+            return DeclaredEnd(submission.number, State.FAILED, "it was never queued", by_user=False)
         # A job of release 0.2.0 takes no lock to submit its successor, so that can cross with a cancel.
         crossed = self._declared_ends.get(submission.continues or 0)
         if crossed and crossed.by_user and submission.number not in self._declared_ends:
@@ -99,7 +103,7 @@ class History:
             case events.Queued():
                 self._learn_job_id(event.submission, event.job_id)
             case events.Withdrawn():
-                self._withdraw(event)
+                self._withdraw(event.submission)
             case DeclaredEnd():
                 self._declare(event.submission, event)
             case events.FollowerAdded():
@@ -117,22 +121,31 @@ class History:
                 self._apply_to_session(event)
 
     def _add_submission(self, submission: Submission) -> None:
-        for number in self._withdrawn:
-            self.submissions.pop(number, None)
         submission.job_id = self._job_ids.get(submission.number)
-        self.submissions[submission.number] = submission
+        self._every_submission[submission.number] = submission
         self.highest_submission = max(self.highest_submission, submission.number)
+        self._leave_out_withdrawn()
 
     def _learn_job_id(self, number: int, job_id: str | None) -> None:
         self._job_ids[number] = job_id
-        if number in self.submissions:
-            self.submissions[number].job_id = job_id
+        if number in self._every_submission:
+            self._every_submission[number].job_id = job_id
 
-    def _withdraw(self, event: events.Withdrawn) -> None:
-        self._withdrawn.add(number := event.submission)
-        if self.submissions.keys() == {number}:  # it stays until another comes, so that the run always has one
-            self._declared_ends[number] = DeclaredEnd(number, State.FAILED, "it was never queued", by_user=False)
-        elif self.submissions.pop(number, None) and (end := self._declared_ends.get(number)) and end.by_user:
+    def _is_withdrawn(self, number: int) -> bool:
+        """An attempt shows that the scheduler took the job after all, and that only its reply was lost."""
+        return number in self._withdrawn and all(attempt.submission != number for attempt in self.attempts)
+
+    def _leave_out_withdrawn(self) -> None:
+        standing = {number: each for number, each in self._every_submission.items() if not self._is_withdrawn(number)}
+        # If all are withdrawn the first stays, so that the run always has one.
+        self.submissions = standing or dict(list(self._every_submission.items())[:1])
+
+    def _withdraw(self, number: int) -> None:
+        if number in self._withdrawn:
+            return
+        self._withdrawn.add(number)
+        self._leave_out_withdrawn()
+        if (end := self._declared_ends.get(number)) and end.by_user and self.submission.number < number:
             self._declare(self.submission.number, end)  # the user meant the run, whichever job it has
 
     def _declare(self, number: int, end: DeclaredEnd) -> None:
@@ -146,6 +159,7 @@ class History:
             case Attempt() if not self.attempts or self.attempts[-1].token != event.token:
                 self.attempts.append(event)
                 self._learn_job_id(event.submission, event.job_id)
+                self._leave_out_withdrawn()
             case events.DeadlineKnown() if self.attempts:
                 self.attempts[-1].deadline = event.deadline
             case events.Interruption() if self.attempts:
@@ -161,12 +175,12 @@ class History:
         match event:
             case events.SavingEnabled():
                 self._can_save = True
-            case Checkpoint():
+            case Checkpoint() if event != self._dropped.get(event.name):
                 self.checkpoints[event.name] = event
                 self.attempts_that_saved.add(event.attempt)
                 self.longest_save = max(self.longest_save, event.seconds)
-            case events.CheckpointDropped():
-                self.checkpoints.pop(event.checkpoint, None)
+            case events.CheckpointDropped(checkpoint=name) if name in self.checkpoints:
+                self._dropped[name] = self.checkpoints.pop(name)
             case events.NextBatch():
                 self.next_batches[event.checkpoint, event.rank] = event.digest
             case events.ResultSaved():

@@ -133,6 +133,7 @@ class Happening(StrEnum):
 
     JOB_STARTS = "its job starts"
     WORK_RETURNS = "the work returns"
+    CANCEL_COMES_TOO_LATE = "the work had just returned"
     WORK_FAILS = "the work or its job fails"
     INTERRUPTED = "time limit, preemption or a lost node"
     NOT_REQUEUED = "it cannot be requeued"
@@ -151,6 +152,7 @@ _PAUSED = frozenset({State.PAUSED})
 TRANSITIONS = (
     Transition(WAITING, Happening.JOB_STARTS, State.RUNNING),
     Transition(_RUNNING, Happening.WORK_RETURNS, State.COMPLETED),
+    Transition(frozenset({State.CANCELLED}), Happening.CANCEL_COMES_TOO_LATE, State.COMPLETED),
     Transition(_RUNNING, Happening.INTERRUPTED, State.REQUEUING),
     Transition(LIVE, Happening.NOT_REQUEUED, State.PAUSED),
     Transition(LIVE, Happening.WORK_FAILS, State.FAILED),
@@ -158,9 +160,10 @@ TRANSITIONS = (
     Transition(_RUNNING, Action.REQUEUE, State.REQUEUING),
     Transition(WAITING, Action.REQUEUE, None),  # with new options, it gets another job
     Transition(LIVE, Action.PAUSE, State.PAUSED),
-    Transition(LIVE | _PAUSED, Action.STOP, State.STOPPED),  # or CANCELLED, if there is nothing to keep yet
+    Transition(LIVE | _PAUSED, Action.STOP, State.STOPPED),
+    Transition(LIVE | _PAUSED, Action.STOP, State.CANCELLED),  # if there is nothing to keep yet
     Transition(LIVE | _PAUSED, Action.CANCEL, State.CANCELLED),
-    Transition(RESUMABLE, Action.RESUME, State.PENDING),
+    Transition(RESUMABLE, Action.RESUME, State.PENDING),  # and back again, if Slurm does not take the job
     Transition(_RUNNING, Action.CHECKPOINT, None),
     Transition(_RUNNING, Action.SIGNAL, None),
     Transition(_RUNNING, Action.STACKS, None),

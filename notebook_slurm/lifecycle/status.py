@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from notebook_slurm.lifecycle.events import Attempt
 from notebook_slurm.lifecycle.history import History
 from notebook_slurm.lifecycle.states import Cause, Outcome, State
 
@@ -65,6 +66,11 @@ class JobView:
     def has_ended(self) -> bool:
         return self.state in _CAUSE_OF_END
 
+    def has_been_requeued_after(self, attempt: Attempt) -> bool:
+        """Slurm counts a requeue as it sends SIGTERM, but the attempt may save for as long as the job is COMPLETING."""
+        may_be_at_work = self.state is JobState.COMPLETING and attempt.ended is None
+        return self.restarts > attempt.restart and not may_be_at_work
+
 
 @dataclass(frozen=True)
 class Status:
@@ -79,7 +85,8 @@ def recorded_end(history: History) -> Status | None:
     declared = history.declared_end
     ended = history.attempt.ended if history.attempt else None
     if ended and (state := ended.outcome.final_state):
-        # The leader's word beats what others concluded, even if it arrives late. Only a result beats the user's.
+        # The leader's word beats what others concluded, even if it arrives late. The user's word beats the
+        # leader's, unless the leader recorded a completion without having heard it, for that drops checkpoints.
         is_overruled = declared and declared.by_user and state is not State.COMPLETED
         if not is_overruled:
             return Status(state, ended.cause, ended.reason, ended.traceback)
@@ -94,11 +101,11 @@ def current_status(history: History, job: JobView | None = None, inferred_end: S
         return end
     attempt = history.attempt
     if attempt is None:
-        return Status(State.REQUEUING if history.submission.continues and history.attempts else State.PENDING)
+        return Status(State.REQUEUING if history.attempts_since_resume() else State.PENDING)
     if attempt.ended and attempt.ended.outcome is Outcome.REQUEUING:
         return Status(State.REQUEUING, attempt.ended.cause, attempt.ended.reason)
     cause = attempt.interrupted or Cause.NONE
-    if job and job.restarts > attempt.restart:
+    if job and job.has_been_requeued_after(attempt):
         return Status(State.REQUEUING, cause, str(cause) or "requeued by Slurm")
     if job and job.state in (JobState.SUSPENDED, JobState.STOPPED):
         return Status(State.RUNNING, reason="suspended by Slurm")

@@ -2,19 +2,21 @@
 
 An attempt runs until the work returns or fails, or until something gives the leader an *intent* to end it: a request,
 the time limit or SIGTERM. With an intent, the leader orders a last save. When that is done it tells the workers to
-exit, and once they have, `ending()` says how the attempt ended.
+exit, and once they have, aftermath.py works out how the attempt ended.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from notebook_slurm.lifecycle import messages
-from notebook_slurm.lifecycle.controls import CANNOT_SAVE, JOB_IS_TOO_OLD, LEADERS_ACTIONS, NOTHING_TO_KEEP
+from notebook_slurm.lifecycle.controls import CANNOT_SAVE, JOB_IS_TOO_OLD, LEADERS_ACTIONS
 from notebook_slurm.lifecycle.ending import Ending
-from notebook_slurm.lifecycle.events import Answer, Interruption, Options, Request, ResultSaved, SavingEnabled
+from notebook_slurm.lifecycle.events import Answer, Interruption, Request, ResultSaved, SavingEnabled
 from notebook_slurm.lifecycle.leader import interface
+from notebook_slurm.lifecycle.leader.aftermath import Aftermath
 from notebook_slurm.lifecycle.leader.agreement import Agreement
 from notebook_slurm.lifecycle.leader.clock import Clock
+from notebook_slurm.lifecycle.leader.intent import Intent
 from notebook_slurm.lifecycle.leader.interface import Context, FindCause, Instruction, Setup, Stimulus
 from notebook_slurm.lifecycle.leader.ranks import Ranks
 from notebook_slurm.lifecycle.leader.saving import Save, Saver, SignalSaver, StepSaver
@@ -31,23 +33,6 @@ CANCEL_SECONDS = 10  # for a cancelled run to save
 SIGTERM_SECONDS = 2  # after a cancel, for the SIGTERM that should follow
 RETRY_SECONDS = 5  # between tries of a save for the time limit
 LONGEST_RETRYING_SECONDS = 330
-
-_PRECEDENCE = (Outcome.REQUEUING, Outcome.TERMINATED, Outcome.PAUSED, Outcome.STOPPED)  # of intents; later wins
-_INTENT_OF = {
-    Action.REQUEUE: (Outcome.REQUEUING, Cause.REQUEUE_ASKED),
-    Action.PAUSE: (Outcome.PAUSED, Cause.PAUSE_ASKED),
-    Action.STOP: (Outcome.STOPPED, Cause.STOP_ASKED),
-}
-
-
-@dataclass
-class Intent:
-    """The attempt is to end, once the work is saved."""
-
-    outcome: Outcome
-    cause: Cause
-    options: Options | None = None
-    is_users: bool = False
 
 
 class Leader:
@@ -76,8 +61,9 @@ class Leader:
         self._intent: Intent | None = None
         self._last_save: Save | None = None  # the one that ends the attempt
         self._unreported_save: Save | None = None  # its line for the history waits for the cause to be found
-        self._first_failed_save = self._next_try = -math.inf
-        self._open_questions = 0
+        self._retrying_since: float | None = None  # when a last save first failed
+        self._next_try = -math.inf
+        self._open_questions = 0  # each FindCause that has not been answered yet
         self._warning: Cause | None = None  # why the scheduler has warned the job
         self._terminated_at: float | None = None
         self._cancelled_at: float | None = None
@@ -110,7 +96,8 @@ class Leader:
     def _advance(self) -> None:
         now = self._context.now
         self._clock.advance()
-        # No SIGTERM comes if the scheduler is down. Waiting a moment keeps the work's handler from getting two.
+        # After a cancel, no SIGTERM comes if the scheduler is down, so the leader acts as if one had come.
+        # It waits a moment first, or the work's handler would get two.
         wait = SIGTERM_SECONDS if self._setup.sigterm_follows_cancel else 0
         if self._cancelled_at is not None and self._terminated_at is None and now - self._cancelled_at >= wait:
             self._terminate(Cause.CANCELLED)
@@ -210,7 +197,7 @@ class Leader:
 
     def _intend(self, intent: Intent) -> None:
         earlier = self._intent
-        if earlier and _PRECEDENCE.index(intent.outcome) < _PRECEDENCE.index(earlier.outcome):
+        if earlier and earlier.outranks(intent):
             return
         if earlier and intent.outcome is Outcome.STOPPED and self._last_save:
             return  # the workers have been told to exit already, so no result will come
@@ -235,7 +222,7 @@ class Leader:
             self._checkpoint_requests.append(request.id)
         else:
             self._ending_requests.append(request.id)
-            self._intend(Intent(*_INTENT_OF[action], request.options, is_users=True))
+            self._intend(Intent.of_request(request))
 
     # Saving
 
@@ -305,8 +292,9 @@ class Leader:
             return False
         if self._intent and self._intent.is_users and not self._warning:
             return True
-        has_tried_long = self._next_try - self._first_failed_save > LONGEST_RETRYING_SECONDS
-        return not has_tried_long and self._clock.has_time_for(RETRY_SECONDS + self._step_saver.longest_save)
+        if self._retrying_since is not None and self._context.now - self._retrying_since > LONGEST_RETRYING_SECONDS:
+            return False
+        return self._clock.has_time_for(RETRY_SECONDS + self._step_saver.longest_save)
 
     def _go_on_after_failed_save(self, save: Save, intent: Intent) -> None:
         """Ending now would lose the steps since the last checkpoint."""
@@ -318,8 +306,8 @@ class Leader:
             self._intent, self._ending_requests = None, []
             context.record(Interruption(None))
         else:
-            if self._first_failed_save == -math.inf:
-                self._first_failed_save = context.now
+            if self._retrying_since is None:
+                self._retrying_since = context.now
                 context.note(
                     f"{intent.cause}: the save failed ({save.error}); training goes on while it is tried again"
                 )
@@ -332,17 +320,8 @@ class Leader:
             self._unreported_save = None
 
     def _report(self, save: Save) -> None:
-        when = str(save.cause)
-        if save.step is not None and self._setup.traits.counts_steps:
-            when += f" at step {save.step:,}"
-        if save.error:
-            self._context.note(f"{when}: the save failed ({save.error}); the previous checkpoint stands")
-        elif save.was_needless:
-            self._context.note(f"{save.cause} before the first step, with nothing to save")
-        elif save.name is None:
-            self._context.note(f"{when}: its handler was given {save.seconds:.1f} s")
-        elif save.cause is not Cause.PERIODIC:
-            self._context.note(f"{when}: saved in {save.seconds:.1f} s")
+        if text := save.describe(self._setup.traits.counts_steps):
+            self._context.note(text)
 
     # Ending
 
@@ -372,62 +351,18 @@ class Leader:
         awaited = [rank for rank in ranks if rank.joined and not rank.is_gone and not rank.is_lost]
         return not awaited or self._context.now - self._killed_at > KILL_SECONDS
 
-    def _work_was_told_to_exit(self) -> bool:
-        """Work that was told to save or to end may exit in any way that it likes, and that is not finishing."""
-        if self._saver.may_make_work_exit or (self._sigterm_delivery and self._sigterm_delivery.handlers):
-            return True
-        # Where Slurm signals every process, a handler can end the work before the leader has heard of it.
-        return (
-            self._terminated_at is not None
-            and self._ranks.have_all_returned
-            and self._ranks.may_have_handled_sigterm
-            and not self._setup.traits.hosts_runs
-        )
-
-    def _ending_with(self, outcome: Outcome, cause: Cause = Cause.NONE, reason: str = "") -> Ending:
-        has_saved = self._has_saved or self._saver.may_make_work_exit
-        return Ending(self._setup.attempt, outcome, cause, reason, has_saved=has_saved)
-
-    def _failed(self, failure: messages.Failure) -> Ending:
-        return replace(self._ending_with(Outcome.FAILED, failure.cause, failure.reason), traceback=failure.traceback)
-
-    def _completed_if_result_exists(self) -> Ending:
-        traits = self._setup.traits
-        exists = self._result in self._step_saver.checkpoints if traits.result_is_model else self._result is not None
-        if exists or not traits.must_leave_result:
-            return self._ending_with(Outcome.COMPLETED)
-        why = self._step_saver.last_error or "no rank reported it"
-        return self._ending_with(Outcome.FAILED, Cause.RESULT_NOT_SAVED, f"its result could not be saved ({why})")
-
-    def _as_intended(self, intent: Intent, was_told_to_exit: bool) -> Ending:
-        ending = replace(self._ending_with(intent.outcome, intent.cause, str(intent.cause)), options=intent.options)
-        if intent.outcome is not Outcome.STOPPED:
-            return ending
-        if (failure := self._ranks.first_failure()) and not was_told_to_exit:
-            return self._failed(failure)
-        if not ending.has_saved and not self._step_saver.checkpoints:
-            return self._ending_with(Outcome.CANCELLED, intent.cause, NOTHING_TO_KEEP)
-        return ending
-
     def ending(self) -> tuple[Ending, str | None]:
         """Return how the attempt ended, and a line for the history if there is more to say. Ask once it `is_over`."""
-        ranks, intent, was_told_to_exit = self._ranks, self._intent, self._work_was_told_to_exit()
-        if ranks.have_all_returned and not was_told_to_exit and self._last_save is None:
-            return self._completed_if_result_exists(), None
-        if intent and (self._last_save or was_told_to_exit):
-            return self._as_intended(intent, was_told_to_exit), None
-        if intent and self._terminated_at is not None:
-            return self._as_intended(intent, was_told_to_exit), f"{intent.cause}: ended without a new checkpoint"
-        if was_told_to_exit:
-            return self._ending_with(Outcome.REQUEUING, Cause.CHECKPOINT_ASKED, "it exited after saving"), None
-        for number, rank in enumerate(ranks.each):
-            if not rank.joined:
-                ending = self._ending_with(Outcome.FAILED, Cause.NEVER_STARTED, f"rank {number} never started")
-                return replace(ending, absent_rank=number), None
-        for rank in ranks.each:
-            if rank.exit is None:
-                reason = f"lost contact with {rank.host}"
-                return self._ending_with(Outcome.REQUEUING, Cause.NODE_FAILURE, reason), reason
-        if failure := ranks.first_failure():
-            return self._failed(failure), None
-        return self._ending_with(Outcome.TERMINATED, Cause.CANCELLED, str(Cause.CANCELLED)), None
+        return Aftermath(
+            setup=self._setup,
+            ranks=self._ranks,
+            intent=self._intent,
+            last_save=self._last_save,
+            was_terminated=self._terminated_at is not None,
+            save_handler_has_run=self._saver.may_make_work_exit or self._saver.has_made_work_exit,
+            sigterm_handler_has_run=bool(self._sigterm_delivery and self._sigterm_delivery.handlers),
+            has_saved=self._has_saved,
+            checkpoints=self._step_saver.checkpoints.keys(),
+            last_save_error=self._step_saver.last_error,
+            result=self._result,
+        ).ending()

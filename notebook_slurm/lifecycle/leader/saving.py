@@ -30,11 +30,23 @@ class Save:
     def has_succeeded(self) -> bool:
         return self.is_done and not self.error and not self.was_needless
 
+    def describe(self, counts_steps: bool) -> str | None:
+        """Return a line for the history, or None for a periodic save that went well."""
+        when = f"{self.cause} at step {self.step:,}" if counts_steps and self.step is not None else str(self.cause)
+        if self.error:
+            return f"{when}: the save failed ({self.error}); the previous checkpoint stands"
+        if self.was_needless:
+            return f"{self.cause} before the first step, with nothing to save"
+        if self.name is None:
+            return f"{when}: its handler was given {self.seconds:.1f} s"
+        return None if self.cause is Cause.PERIODIC else f"{when}: saved in {self.seconds:.1f} s"
+
 
 class Saver(ABC):
     """It makes one save at a time, and sets `current.is_done` when that is over."""
 
     current: Save | None = None
+    has_made_work_exit = False  # some rank exited while `may_make_work_exit`
 
     @abstractmethod
     def begin(self, save: Save) -> None: ...
@@ -67,7 +79,9 @@ class StepSaver(Saver):
         order = SaveOrder(save.cause, save.is_last, self._serial)
 
         def decide(passes: Counter[Gate]) -> DueOrder | None:
-            if save.is_last and not passes[Gate.STEP]:
+            # A worker that has left gives no count, though it may have taken every step.
+            have_all_answered = len(self._context.workers) == self._context.setup.tasks
+            if save.is_last and have_all_answered and not passes[Gate.STEP]:
                 save.is_done = save.was_needless = True
                 return None
             return DueOrder(Gate.STEP, passes[Gate.STEP] + 1, save=order)
@@ -131,22 +145,27 @@ class SignalSaver(Saver):
         self._context = context
         self._signals = signals
         self._signal_name = signal_name
-        self._delivery: Delivery | None = None
+        self._deliveries: list[Delivery] = []
 
     def begin(self, save: Save) -> None:
         self.current = save
-        self._delivery = self._signals.deliver(self._signal_name)
+        self._deliveries.append(self._signals.deliver(self._signal_name))
+
+    def _ranks_in_grace(self) -> set[int]:
+        """Return the ranks whose handler is running, or has returned less than `save_grace` ago."""
+        since = self._context.now - self._context.setup.save_grace
+        recent = [each for each in self._deliveries if each.returned_at is None or each.returned_at > since]
+        return {rank for delivery in recent for rank in delivery.handlers}
 
     @property
     def may_make_work_exit(self) -> bool:
-        delivery, context = self._delivery, self._context
-        if delivery is None or not delivery.handlers:
-            return False
-        return delivery.returned_at is None or context.now - delivery.returned_at < context.setup.save_grace
+        return bool(self._ranks_in_grace())
 
     def advance(self) -> None:
-        save, delivery = self.current, self._delivery
-        if save is None or delivery is None or delivery.unanswered:
+        # This is remembered, because the other ranks may take longer than the grace to follow.
+        if self._ranks_in_grace() - self._context.workers:
+            self.has_made_work_exit = True
+        if (save := self.current) is None or (delivery := self._deliveries[-1]).unanswered:
             return
         if not delivery.handlers:
             save.is_done, save.was_needless = True, save.is_last
