@@ -92,8 +92,8 @@ class History:
     def attempts_since_resume(self) -> list[Attempt]:
         """Return the attempts since the user last submitted or resumed the run."""
         first = self.submission
-        while first.continues in self.submissions:
-            first = self.submissions[first.continues]
+        while first.continues in self._every_submission:
+            first = self._every_submission[first.continues]
         return [attempt for attempt in self.attempts if attempt.submission >= first.number]
 
     def apply(self, event: Event) -> None:

@@ -79,9 +79,9 @@ class StepSaver(Saver):
         order = SaveOrder(save.cause, save.is_last, self._serial)
 
         def decide(passes: Counter[Gate]) -> DueOrder | None:
-            # A worker that has left gives no count, though it may have taken every step.
-            have_all_answered = len(self._context.workers) == self._context.setup.tasks
-            if save.is_last and have_all_answered and not passes[Gate.STEP]:
+            if len(self._context.workers) < self._context.setup.tasks:
+                return None  # a worker has exited, so the others would wait for its part for ever
+            if save.is_last and not passes[Gate.STEP]:
                 save.is_done = save.was_needless = True
                 return None
             return DueOrder(Gate.STEP, passes[Gate.STEP] + 1, save=order)

@@ -5,7 +5,7 @@ from copy import copy
 from notebook_slurm.lifecycle import starting
 from notebook_slurm.lifecycle.events import Attempt, Checkpoint, DeclaredEnd, Submission, Withdrawn
 from notebook_slurm.lifecycle.history import History
-from notebook_slurm.lifecycle.states import TRANSITIONS, Action, Cause, Outcome, State
+from notebook_slurm.lifecycle.states import RESUMABLE, TRANSITIONS, Action, Cause, Happening, Outcome, State
 from notebook_slurm.lifecycle.status import Status, current_status, infer_end
 from tests.support.simulation.conditions import Work
 
@@ -22,7 +22,6 @@ class Referee:
         self.status = Status(State.PENDING)
         self.actions_asked = set()
         self.rows_taken = set()
-        self.statuses_seen = set()  # as pairs of a state and a cause
 
     def see(self, event):
         """Take in an event at the moment at which it is written."""
@@ -55,32 +54,32 @@ class Referee:
         return current_status(history, job, self._inferred_ends.get(phase))
 
     def _check_change_of_state(self, event=None):
-        # Whoever records an end or a job may not have heard yet that the last job is over, and goes by the journals.
-        is_decision = isinstance(event, DeclaredEnd | Submission)
-        before = self._state_by_journals if is_decision else self.status.state
-        is_resume = isinstance(event, Submission) and event.continues is None
+        before = self.status.state
+        is_resume = isinstance(event, Submission) and event.continues is None and event.number > 1
         if is_resume:
-            before = self.status.state
+            assert before in RESUMABLE, f"a run that was {before} was given a second job"
+        elif isinstance(event, DeclaredEnd | Submission):
+            before = self._state_by_journals  # its writer may not have heard yet that the job is over
         self.status = self._true_status()
         after = self.status.state
-        self.statuses_seen.add((after, self.status.cause))
-        if after is before or (isinstance(event, Withdrawn) and self._is_as_it_was(event.submission)):
+        if after is before or (isinstance(event, Withdrawn) and after is self._state_before[event.submission]):
             return
         if before is State.CANCELLED:
             was_too_late = after is State.COMPLETED and self._has_finished_before_cancel
             assert is_resume or was_too_late, f"a cancelled run became {after} without a resume"
-        possible = (self.actions_asked - {Action.RESUME}) | ({Action.RESUME} if is_resume else set())
-        rows = [
-            row
-            for row in TRANSITIONS
-            if before in row.sources and row.target is after
-            if row.trigger in possible or not isinstance(row.trigger, Action)
-        ]
-        assert rows, f"no row of TRANSITIONS leads from {before} to {after}"
+        triggers = {Action.RESUME} if is_resume else self._possible_triggers()
+        rows = [row for row in TRANSITIONS if before in row.sources and row.target is after and row.trigger in triggers]
+        assert rows, f"no row of TRANSITIONS leads from {before} to {self.status}"
         self.rows_taken.update(rows)
 
-    def _is_as_it_was(self, withdrawn):
-        return self.status.state is self._state_before[withdrawn]
+    def _possible_triggers(self):
+        match self.status.state, self.status.cause:
+            case _, Cause.STOP_ASKED:
+                return {Action.STOP}
+            case State.PAUSED, Cause.PAUSE_ASKED:
+                return {Action.PAUSE}
+            case _:
+                return {*Happening, *self.actions_asked & {Action.CANCEL, Action.REQUEUE}}
 
     def _check_one_job_at_work(self):
         queue = self._world.scheduler.queue

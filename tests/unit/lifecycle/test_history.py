@@ -87,6 +87,11 @@ def test_a_submission_whose_job_has_started_is_not_withdrawn(crossing):
     assert (history.submission.job_id, current_status(history).state) == ("102", State.RUNNING)
 
 
+def test_a_withdrawn_submission_does_not_cut_off_the_attempts_before_it():
+    history = history_of(submitted(), started(), submitted(2, continues=1), submitted(3, continues=2), Withdrawn(2))
+    assert [attempt.number for attempt in history.attempts_since_resume()] == [1]
+
+
 def test_a_job_id_that_is_read_before_its_submission_is_kept():
     assert history_of(started(), submitted()).submission.job_id == "101"
 

@@ -31,6 +31,14 @@ def test_a_checkpoint_is_announced_only_once_every_rank_has_written_its_part():
     assert [list(each.files) for each in attempt.recorded(Checkpoint)] == [["step-5/0", "step-5/1"]]
 
 
+def test_no_rank_is_left_waiting_for_the_part_of_one_that_has_finished():
+    attempt = LedAttempt(Kind.FUNCTION, tasks=2, can_save=True)
+    attempt.exit(messages.WorkEnded(), ranks=[0])
+    attempt.ask(Action.PAUSE)
+    attempt.hear(messages.GatesClosed({Gate.STEP: 7}), [1])
+    assert attempt.told(messages.OpenGates) == [messages.OpenGates([])]
+
+
 def test_a_checkpoint_of_which_one_part_failed_is_deleted_and_not_announced():
     attempt = LedAttempt(tasks=2)
     attempt.ask(Action.CHECKPOINT)

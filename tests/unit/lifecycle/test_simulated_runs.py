@@ -5,10 +5,10 @@ Its referee asserts at every moment that one job at most is at work, that no ann
 """
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from notebook_slurm.lifecycle.states import FINAL, TRANSITIONS, Action, Cause, State
+from notebook_slurm.lifecycle.states import TRANSITIONS, Action, Cause, State
 from tests.support.simulation.conditions import Fault, Plan, Work
 from tests.support.simulation.disturbances import Control, Mishap, Outage
 from tests.support.simulation.world import World
@@ -53,6 +53,8 @@ ANYTHING = timed(
 )
 # A save that fails may be that of the result, and a job that Slurm refuses needs its user.
 PASSING_FAULTS = [fault for fault in Fault if fault not in (Fault.SAVES_FAIL, Fault.SBATCH_REFUSES)]
+# The cancel falls between the leader's last look at the journal and its last words. Chance seldom finds that.
+CANCEL_AS_THE_WORK_RETURNS = Plan(steps=3), [(7, Control(Action.CANCEL))]
 
 
 def disturbed(plan, disturbances):
@@ -64,22 +66,21 @@ def disturbed(plan, disturbances):
 
 
 def test_the_rules_hold_whatever_happens_and_a_resume_then_finishes_the_run():
-    rows_taken, statuses_seen = set(), set()
+    rows_taken = set()
 
-    @seeded(500)
+    @seeded(700)
     @given(plans(), ANYTHING)
+    @example(*CANCEL_AS_THE_WORK_RETURNS)
     def run(plan, disturbances):
         world = disturbed(plan, disturbances)
         if world.come_to_rest().state is not State.COMPLETED:
             Control(Action.RESUME).upon(world)
         assert world.come_to_rest().state is State.COMPLETED
         rows_taken.update(world.referee.rows_taken)
-        statuses_seen.update(world.referee.statuses_seen)
 
     run()
     # Otherwise the runs above could have passed by being uneventful.
     assert rows_taken == {row for row in TRANSITIONS if row.target}
-    assert {state for state, _ in statuses_seen} >= FINAL
 
 
 @seeded(150)
@@ -126,6 +127,23 @@ ENDINGS = {
     "a step that outlasts the warning": (
         Plan(),
         [(12, STALL), (0, Mishap.TIME_LIMIT_NEARS)],
+        State.COMPLETED,
+        Cause.NONE,
+    ),
+    "a pause whose save fails": (
+        Plan(),
+        [(8, Outage(Fault.SAVES_FAIL, 10)), (0, Control(Action.PAUSE))],
+        State.COMPLETED,
+        Cause.NONE,
+    ),
+    "a second resume by someone who has not seen the first": (
+        Plan(),
+        [
+            (0, Control(Action.PAUSE)),
+            (8, Outage(Fault.USERS_SEE_OLD_FILES, 10)),
+            (0, Control(Action.RESUME, user=0)),
+            (5, Control(Action.RESUME, user=1)),
+        ],
         State.COMPLETED,
         Cause.NONE,
     ),
