@@ -74,7 +74,7 @@ class Referee:
 
     def _possible_triggers(self):
         match self.status.state, self.status.cause:
-            case _, Cause.STOP_ASKED:
+            case State.STOPPED | State.CANCELLED, Cause.STOP_ASKED:
                 return {Action.STOP}
             case State.PAUSED, Cause.PAUSE_ASKED:
                 return {Action.PAUSE}
