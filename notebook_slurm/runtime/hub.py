@@ -62,7 +62,8 @@ class Hub(Generic[Incoming]):
         except OSError:
             more = b""
         received = self._strangers[connection] = self._strangers[connection] + more
-        if more and len(received) < len(self._token):
+        # No token holds a line break, so a client of another protocol is not left waiting for an answer.
+        if more and len(received) < len(self._token) and b"\n" not in more:
             return
         if hmac.compare_digest(received, self._token):
             del self._strangers[connection]

@@ -45,7 +45,9 @@ class Wire(Generic[Incoming]):
         except OSError:
             data = b""
         *lines, self._unread = (self._unread + data).split(b"\n")
-        self.is_open = bool(data) and len(self._unread) <= LARGEST_MESSAGE
+        self.is_open = bool(data)
+        if len(self._unread) > LARGEST_MESSAGE:
+            raise ValueError(f"a message is longer than the limit of {LARGEST_MESSAGE:,} bytes")
         return [msgspec.convert(json.loads(line), self._incoming) for line in lines]
 
     def __iter__(self) -> Iterator[Incoming]:
