@@ -1,8 +1,8 @@
 """Keeps a running process from mixing two releases when this package is upgraded under it.
 
 Most of our modules are imported when they are first needed, which may be days after the process began. A job copies
-the package to its node, and imports from that copy once the installed one has changed. A kernel has no copy, so it is
-told to restart.
+the package to its node, and imports from that copy as soon as it is there. A kernel has no copy, so it is told to
+restart.
 """
 
 import os
@@ -32,13 +32,16 @@ def has_changed() -> bool:
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if not name.startswith("notebook_slurm.") or not has_changed():
+        if not name.startswith("notebook_slurm."):
             return None
-        if copy_parent and os.path.isdir(copy_parent):
-            spec = PathFinder.find_spec(name, [os.path.join(copy_parent, *name.split(".")[:-1])])
-            if spec is None:
-                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        # The copy comes first, since an installer that is half way through may not have touched the stamp yet.
+        has_copy = copy_parent is not None and os.path.isdir(copy_parent)
+        if has_copy and (spec := PathFinder.find_spec(name, [os.path.join(str(copy_parent), *name.split(".")[:-1])])):
             return spec
+        if not has_changed():
+            return None
+        if has_copy:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         raise UsageError(
             "notebook-slurm has been upgraded since this process loaded it. Restart the kernel, or whichever process"
             " this is. Your runs are not affected, and %slurm_attach brings them back."

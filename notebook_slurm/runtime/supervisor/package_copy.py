@@ -1,6 +1,5 @@
 """Copies this package to the node, so that an upgrade does not reach a job that is running. See installation.py."""
 
-import os
 import shutil
 import sys
 import threading
@@ -29,7 +28,7 @@ def _copy(parent: Path) -> None:
         if not installation.has_changed():
             unfinished.rename(parent)
     except OSError as error:
-        os.write(2, f"[nbslurm] upgrading notebook-slurm would end this job, as it has no copy: {error}\n".encode())
+        print(f"[nbslurm] upgrading notebook-slurm would end this job, as it has no copy: {error}", file=sys.stderr)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
 
