@@ -14,7 +14,12 @@ def add(folder: RunFolder, bundle: Bundle, display_id: str | None = None) -> Non
     """Store a display. One with the id of an earlier one takes its place."""
     name = os.urandom(8).hex()
     folder.displayed.mkdir(exist_ok=True)
-    (folder.displayed / f"{name}.json").write_text(json.dumps(bundle, default=repr))
+    file = folder.displayed / f"{name}.json"
+    try:
+        file.write_text(json.dumps(bundle, default=repr))
+    except OSError:
+        file.unlink(missing_ok=True)  # or each try on a full disk would leave one behind
+        raise
     lines.append(folder.displays, {"id": display_id or name, "name": name}, lock=True)
 
 

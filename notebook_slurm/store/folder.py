@@ -51,7 +51,7 @@ class Spec:
 
 
 def _entry(name: str) -> "cached_property[Path]":
-    """Return a path that is made when first used, since a list of runs opens thousands of folders and few of their files."""
+    """Return a path that is made when first used. A list of runs opens thousands of folders, but few of their files."""
     return cached_property(lambda folder: folder.path / name)
 
 
@@ -151,7 +151,9 @@ class RunFolder:
         try:
             self.spec_file.stat()
         except FileNotFoundError:
-            return self.path.parent.parent.exists()
+            return os.path.exists(self.path.parent.parent)
+        except OSError:
+            return False
         return False
 
     @property

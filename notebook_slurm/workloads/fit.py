@@ -15,6 +15,7 @@ from notebook_slurm.payload import results
 from notebook_slurm.payload.packing import Definition
 from notebook_slurm.runtime.worker.link import Interrupted, Link
 from notebook_slurm.runtime.worker.unpack import unpack
+from notebook_slurm.store.files.patience import SERVER_FAULTS, patiently
 from notebook_slurm.store.folder import RunFolder
 
 
@@ -27,7 +28,7 @@ def _send_back_new_layers(link: Link, model: Any, shipped: set[str], definitions
     }
     if new and not link.history.has_saved_layers:
         try:
-            results.dump(new, link.folder.layers, definitions)
+            patiently(lambda: results.dump(new, link.folder.layers, definitions), only=SERVER_FAULTS)
         except Exception as error:  # training matters more, and loading then names the layers that are missing
             link.note(f"the layers that setup() made cannot be sent back to the notebook: {error}")
         else:
@@ -52,7 +53,9 @@ def run(link: Link) -> None:
     if "fork" in work and not link.resumes:
         start = link.folder.start
         fork_start.ForkStart(internals, work["fork"], link.note if link.rank == 0 else lambda _: None)
-        if fork_start.can_continue_exactly(start, work["model"], rank_states.KEY):
+        if patiently(
+            lambda: fork_start.can_continue_exactly(start, work["model"], rank_states.KEY), only=SERVER_FAULTS
+        ):
             link.resumes_from = start
     saver = managed.fit(link, internals, reporter, model, **work["data"], ckpt_path=start)
     if saver.after_save is not AfterSave.EXIT:

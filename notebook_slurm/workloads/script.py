@@ -9,6 +9,7 @@ from pathlib import Path
 
 from notebook_slurm.config.options import Options
 from notebook_slurm.runtime.worker.link import Link
+from notebook_slurm.store.files.patience import SERVER_FAULTS, patiently
 from notebook_slurm.store.folder import RunFolder
 
 
@@ -20,8 +21,9 @@ def run(link: Link) -> None:
     main = vars(sys.modules["__main__"])
     main["__file__"] = original
     gc.enable()
+    source = patiently(copy.read_bytes, only=SERVER_FAULTS)
     try:
-        exec(compile(copy.read_bytes(), copy, "exec", dont_inherit=True), main)
+        exec(compile(source, copy, "exec", dont_inherit=True), main)
     except SystemExit as exit:
         if exit.code not in (0, None):
             raise

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from notebook_slurm.resume.randomness import Generators, is_generator
 from notebook_slurm.resume.tensors import put_gradient
 from notebook_slurm.runtime.worker.link import Interrupted, Link
 from notebook_slurm.store import checkpoints
-from notebook_slurm.store.files.patience import patiently
+from notebook_slurm.store.files.patience import SERVER_FAULTS, is_missing, patiently
 from notebook_slurm.store.folder import part_of
 from notebook_slurm.store.metrics import ProgressReport
 
@@ -315,7 +316,7 @@ class Loops:
         if self._recorded_first_loop(newest.loop) == first_loop:
             candidates.append(newest)
         folder = link.folder.checkpoints
-        candidates = [each for each in candidates if all((folder / name).exists() for name in each.files)]
+        candidates = [each for each in candidates if not any(is_missing(folder / name) for name in each.files)]
         found = next(filter(self._is_whole, candidates), None)
         if found is None and candidates and link.world_size > 1:
             # The other ranks have read only their own files, and will not run the loop again.
@@ -349,10 +350,10 @@ class Loops:
         link, objects = self._link, loop.objects
         path = link.folder.checkpoints / self._own_file(checkpoint)
         devices = objects.devices()
-        saved = verify.load(path, devices[0], devices)
+        saved = _load(path, devices)
         if devices == [gpus.CPU] and saved["random"].keys() & gpus.KINDS:  # it had started a GPU by then
             devices = objects.devices(has_used_a_gpu=True)
-            saved = verify.load(path, devices[0], devices)
+            saved = _load(path, devices)
         self._differing += objects.restore(saved)
         link.step = checkpoint.step
         if checkpoint.loop == loop.number:
@@ -382,7 +383,7 @@ class Loops:
         link = self._link
         link.flush()
         # An end that could not be saved has no file. The last one that has stays, in case this one gets damaged.
-        earlier = [path for path in end.series.ends if path.exists()]
+        earlier = [path for path in end.series.ends if _may_exist(path)]
         end.series.ends[:] = [*earlier, end.path]
         order = SaveOrder(Cause.END_OF_LOOP, loop=end.loop)
         # Only its own end says how many loops lay inside a loop, so such an end is never replaced.
@@ -400,7 +401,8 @@ class Loops:
         try:
             verify.write(self._state(loop.objects, count), part)
         except (OSError, RuntimeError) as error:
-            part.unlink(missing_ok=True)
+            with suppress(OSError):  # the leader removes what is left at the end of the attempt
+                part.unlink(missing_ok=True)
             # The leader records it as it does any failed save, and deletes the other ranks' files.
             write = functools.partial(_fail_to_write, error)
         return _End(loop.number, self._link.step, loop.series, path, write)
@@ -409,6 +411,18 @@ class Loops:
         if self._left_early is not None:
             end, self._left_early = self._left_early, None
             self._save_end(end)
+
+
+def _load(path: Path, devices: list[torch.device]) -> Any:
+    return patiently(lambda: verify.load(path, devices[0], devices), only=SERVER_FAULTS)
+
+
+def _may_exist(path: Path) -> bool:
+    """Tell without waiting for the storage, so that training goes on while it is away."""
+    try:
+        return path.exists()
+    except OSError:
+        return True
 
 
 def _fail_to_write(error: Exception, path: Path) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from notebook_slurm.lifecycle import messages
 from notebook_slurm.lifecycle.messages import Role, ToSupervisor, ToWorker
+from notebook_slurm.runtime import log_streams
 from notebook_slurm.runtime.journal import Journal
 from notebook_slurm.runtime.supervisor import metering, opening, orphans, package_copy
 from notebook_slurm.runtime.supervisor.postmortem import Postmortem
@@ -26,14 +27,6 @@ _TICK_SECONDS = 0.2
 _RELAYED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 
 
-def _write_output_to(log: Path) -> None:
-    """Output goes straight to the file, because after SIGTERM srun is gone, and with it what passes through it."""
-    log.parent.mkdir(exist_ok=True)
-    with log.open("ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-
-
 def main(run_path: str, submission: int, task_in_session: Task | None = None) -> int:
     """Run one task. This returns the exit status twice: in the supervisor, and in the worker that it forks."""
     folder, faults = run_folder(run_path), SERVER_FAULTS | FULL_DISK
@@ -42,7 +35,7 @@ def main(run_path: str, submission: int, task_in_session: Task | None = None) ->
         return 0
     task = task_in_session or Task.of_this_process(history.submissions[submission].local)
     log = folder.log(task.rank)
-    patiently(lambda: _write_output_to(log), only=faults, should_give_up=opening.is_being_ended)
+    patiently(lambda: log_streams.write_output_to(log), only=faults, should_give_up=opening.is_being_ended)
 
     opening.await_other_runs(history, submission)
     journal, ports = Journal(history), None

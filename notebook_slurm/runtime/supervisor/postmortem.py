@@ -73,6 +73,11 @@ class Postmortem:
         reason = f"the process exited with status {code} before its work was done"
         if code < 0:
             reason = f"killed by signal {-code} ({signal.strsignal(-code)})"
+        if code == -signal.SIGBUS:
+            reason += (
+                ". That can mean that /dev/shm is full, or that the storage failed under a file that is mapped into"
+                " memory, as large arrays from the notebook are"
+            )
         return Failure(reason, self._stack(self._at_fault, "Stack at the fault"))
 
     def _stack(self, file: int, title: str) -> str:

@@ -11,15 +11,19 @@ import io
 import os
 import sys
 import types
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from notebook_slurm.payload.import_hooks import after_import
 from notebook_slurm.store import displays
 from notebook_slurm.store.folder import RunFolder
 
+_MOST_UNWRITTEN = 100
+
 _folder: RunFolder | None = None
+_unwritten: deque[tuple[displays.Bundle, str | None]] = deque()  # each with its display id, oldest first
+os.register_at_fork(after_in_child=_unwritten.clear)
 
 
 def _png(figure: Any) -> bytes:
@@ -45,11 +49,25 @@ def _publish(data: dict[str, Any], metadata: dict[str, Any], display_id: str | N
     encoded = {
         kind: base64.b64encode(each).decode() if isinstance(each, bytes) else each for kind, each in data.items()
     }
-    try:
-        displays.add(_folder, {"data": encoded, "metadata": metadata}, display_id)
-    except OSError as error:  # a full disk must not end the work
-        with suppress(OSError):  # the log may be on that disk too
-            os.write(2, f"[nbslurm] an output could not be saved: {error}\n".encode(errors="replace"))
+    _unwritten.append(({"data": encoded, "metadata": metadata}, display_id))
+    if not flush() and len(_unwritten) > _MOST_UNWRITTEN:
+        _unwritten.popleft()
+        print("[nbslurm] a displayed output is lost, because it could not be written", file=sys.stderr)
+
+
+def flush() -> bool:
+    """Write the outputs that are waiting, and return whether the disk took them. What it did not take is kept."""
+    while _folder:
+        try:
+            oldest = _unwritten.popleft()
+        except IndexError:  # asking first would not do, as other threads may display too
+            break
+        try:
+            displays.add(_folder, *oldest)
+        except OSError:
+            _unwritten.appendleft(oldest)
+            return False
+    return True
 
 
 def display(*objects: Any, raw: bool = False, display_id: str | bool | None = None, **_: Any) -> Any:

@@ -16,9 +16,10 @@ from notebook_slurm.lifecycle import messages
 from notebook_slurm.lifecycle.events import Event, Memo, NextBatch, Note, Request
 from notebook_slurm.lifecycle.messages import AfterSave, CheckpointDetails, Gate, SaveOrder, ToWorker
 from notebook_slurm.lifecycle.states import Cause
-from notebook_slurm.runtime import network
+from notebook_slurm.runtime import log_streams, network
 from notebook_slurm.runtime.task import Task, scratch_folder
 from notebook_slurm.runtime.wire import Wire
+from notebook_slurm.runtime.worker import displaying
 from notebook_slurm.runtime.worker.gates import Gates
 from notebook_slurm.store import checkpoints
 from notebook_slurm.store.files.patience import PATIENCE_SECONDS, patiently, storage_error_behind
@@ -72,6 +73,7 @@ class Link:
         self._deliveries: queue.SimpleQueue[messages.Deliver] = queue.SimpleQueue()
         self._received: Counter[str] = Counter()
         self._publishing: threading.Thread | None = None
+        self._give_up_at: float | None = None  # set while a result waits for the storage
 
     def own_address(self) -> str:
         """Return this node's address on the network over which the job's nodes reach each other."""
@@ -204,7 +206,13 @@ class Link:
 
     def save_result(self, write: Callable[[], object]) -> None:
         """Call `write` until the storage takes what it writes. All the work is done, so it is worth waiting for."""
-        patiently(write, on_first_failure=lambda error: self.note(f"waiting to save the result: {error}"))
+
+        def begin_waiting(error: OSError) -> None:
+            self._give_up_at = time.monotonic() + PATIENCE_SECONDS
+            self.note(f"waiting to save the result: {error}")
+
+        patiently(write, on_first_failure=begin_waiting)
+        self._give_up_at = None
 
     def save(
         self, order: SaveOrder, path: Path, write: Callable[[Path], object] | None, details: CheckpointDetails
@@ -257,12 +265,15 @@ class Link:
     def finish(self) -> None:
         """Write all that is left before the worker exits, waiting for the storage if need be."""
         self.flush()
-        give_up_at = time.monotonic() + PATIENCE_SECONDS
-        while "metrics" in vars(self) and not self.metrics.flush():
+        give_up_at = self._give_up_at or time.monotonic() + PATIENCE_SECONDS
+        flushes = {"printed lines": log_streams.flush, "displayed outputs": displaying.flush}
+        if "metrics" in vars(self):
+            flushes["metrics"] = self.metrics.flush
+        while unwritten := [what for what, flush in flushes.items() if not flush()]:
             if time.monotonic() > give_up_at:
-                self.note("the last metrics are lost, because they could not be written")
+                self.note(f"the last {' and '.join(unwritten)} are lost, because they could not be written")
                 return
-            time.sleep(1)
+            time.sleep(0.5)
 
 
 def _error_of(write: Callable[[], object]) -> str | None:

@@ -13,9 +13,10 @@ from notebook_slurm.lifecycle.messages import ToWorker, WorkEnded
 from notebook_slurm.runtime import gpus, network
 from notebook_slurm.runtime.task import Task, default_environment, torchrun_environment
 from notebook_slurm.runtime.wire import Wire
-from notebook_slurm.runtime.worker import displaying, failures, log_streams
+from notebook_slurm.runtime.worker import displaying, failures, patient_imports
 from notebook_slurm.runtime.worker.forking import guard_forks
 from notebook_slurm.runtime.worker.link import SHIELDED, Interrupted, Link
+from notebook_slurm.store.files.patience import SERVER_FAULTS, patiently
 from notebook_slurm.store.history import StoredHistory
 
 _RETURNED_EARLY = (
@@ -54,8 +55,9 @@ def _prepare(link: Link) -> None:
     chdir = link.options.get("chdir")
     # In a session the setup lines ran long before, so the run's own chdir has the last word.
     from_setup = None if chdir and history.submission.session else task.working_folder
-    os.chdir(from_setup or os.path.join(spec.cwd, chdir or ""))
+    patiently(lambda: os.chdir(from_setup or os.path.join(spec.cwd, chdir or "")), only=SERVER_FAULTS)
     code_copy.install(history.folder.code, spec.origins, spec.import_paths)
+    patient_imports.install(history.folder.code)
     sys.modules["__main__"] = types.ModuleType("__main__")
     sys.argv = [""]
     shield_loader_workers(SHIELDED)
@@ -67,7 +69,6 @@ def run_worker(history: StoredHistory, task: Task, wire: Wire[ToWorker]) -> int:
     """Run the work, tell the leader how it ended, and return the exit status."""
     link, pid = Link(history, task, wire), os.getpid()
     link.start()
-    log_streams.make_patient()
     gc.disable()  # until the work is unpacked: a fifth of importing torch is spent looking for garbage
     failure, was_interrupted = None, False
     try:
