@@ -9,6 +9,7 @@ import selectors
 import socket
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Generic
 
 import msgspec
@@ -54,6 +55,8 @@ class Hub(Generic[Incoming]):
     def _close(self, connection: socket.socket) -> None:
         self._strangers.pop(connection, None)
         self._selector.unregister(connection)
+        with suppress(OSError):  # the other side has hung up already
+            connection.shutdown(socket.SHUT_WR)  # so that it reads an ordinary end, though its bytes stay unread
         connection.close()
 
     def _read_token(self, connection: socket.socket) -> None:

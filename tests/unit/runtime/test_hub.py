@@ -70,9 +70,9 @@ def test_a_connection_without_the_token_is_closed_unheard(port, greeting):
 
 
 def test_no_more_is_read_than_the_token_is_long(port):
-    """Closing a connection with bytes unread resets it, and otherwise ends it in the ordinary way."""
+    """A connection that is closed with bytes unread leaves an error on the other side, and otherwise none."""
     (stranger := port.connect()).sendall(b"x" * (len(TOKEN) + 1))
-    port.listen_until(lambda: stranger.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET)
+    port.listen_until(lambda: stranger.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.EPIPE)
 
 
 def test_a_token_may_arrive_in_pieces(port):
