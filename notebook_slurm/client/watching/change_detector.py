@@ -3,9 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 
+from notebook_slurm.client.watching.watcher import logging_errors
 from notebook_slurm.store.files.lines import last_write
 
 _SECONDS = 2
@@ -28,7 +28,7 @@ class ChangeDetector:
         while True:
             time.sleep(_SECONDS)
             for on_change, seen in list(self._watched.items()):
-                with suppress(OSError):  # it looks again in a moment
+                with logging_errors("looking for changes"):
                     if any(last_write(path) != written for path, written in seen.items()):
                         self._watched[on_change] = {}
                         on_change()

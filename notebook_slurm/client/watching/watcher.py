@@ -23,11 +23,11 @@ Watched = dict[Tracker, int]  # each with how often it has been asked for
 
 
 @contextmanager
-def _logging_errors(what: str) -> Iterator[None]:
+def logging_errors(what: str) -> Iterator[None]:
     """One run or one panel that fails must not end the watching of the others."""
     try:
         yield
-    except Exception:
+    except (Exception, SystemExit):
         _log.exception("while %s", what)
 
 
@@ -69,7 +69,7 @@ class Watcher:
                     self._threads.discard(name)
                     return
                 watched = dict(self._trackers)
-            with _logging_errors(f"following the {name}"):
+            with logging_errors(f"following the {name}"):
                 step(watched)
             time.sleep(TICK_SECONDS)
 
@@ -77,7 +77,7 @@ class Watcher:
         self._ticks, wakes = self._ticks + 1, self._wakes
         for tracker, times_asked in watched.items():
             if tracker.listeners or self._ticks % _TICKS_PER_UNSEEN_REFRESH == 0:
-                with _logging_errors(f"following {tracker.folder.id}"):
+                with logging_errors(f"following {tracker.folder.id}"):
                     self._refresh(tracker, times_asked)
         if not self._tell(self.observers):
             with self._lock:
@@ -86,7 +86,7 @@ class Watcher:
     def _tell(self, listeners: list[Callable[[], bool]]) -> bool:
         wants_more = False
         for listener in list(listeners):
-            with _logging_errors("drawing"):
+            with logging_errors("drawing"):
                 wants_more |= listener()
         return wants_more
 
@@ -111,7 +111,7 @@ class Watcher:
             self.query(trackers)
             queues = Queues()
             for tracker in trackers:
-                with _logging_errors(f"removing the job of {tracker.folder.id}"):
+                with logging_errors(f"removing the job of {tracker.folder.id}"):
                     tracker.remove_jobs(queues)
             self._interval = min(self._interval * _BACK_OFF, _SLOWEST_QUERY_SECONDS)
             self._next_query = time.monotonic() + self._interval
@@ -124,7 +124,7 @@ class Watcher:
             self._last_query = time.monotonic()
         queues = Queues()
         for tracker, backend in jobs.items():
-            with _logging_errors(f"asking about {tracker.folder.id}"):
+            with logging_errors(f"asking about {tracker.folder.id}"):
                 tracker.look_at_job(backend, queues)
 
 
