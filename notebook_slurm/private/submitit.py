@@ -51,7 +51,8 @@ def sbatch(script: Path, cwd: str, environment: dict[str, str]) -> str:
     # Always exits with 0, since submitit would otherwise print sbatch's complaint into the notebook.
     # It takes bash, because dash drops exported functions such as `module` from the environment.
     # Ctrl-C must not reach sbatch, or nobody would know whether the job was queued.
-    code = f"""trap '' INT; timeout {SBATCH_SECONDS} "$0" "$1" 2>&1; [ $? != 124 ] || echo sbatch timed out"""
+    # Only SIGKILL can end it in a job, whose leader has SIGTERM blocked and passes that on to its children.
+    code = f"""trap '' INT; timeout -s KILL {SBATCH_SECONDS} "$0" "$1" 2>&1; [ $? != 137 ] || echo sbatch timed out"""
     command = ["bash", "-c", code, shutil.which("sbatch") or "sbatch", str(script)]
     reply = CommandFunction(command, verbose=False, cwd=cwd, env=environment)()
     _, accepted, rest = reply.rpartition("Submitted batch job")

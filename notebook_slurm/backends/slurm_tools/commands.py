@@ -60,6 +60,8 @@ def command(
         raise SlurmError(f"{words[0]} did not answer in {patience} s", is_temporary=True) from None
     except OSError as error:
         raise SlurmError(f"{words[0]} cannot be run here: {error.strerror}") from None
+    if done.returncode < 0:
+        raise SlurmError(f"{words[0]} was ended by signal {-done.returncode}", is_temporary=True)
     if done.returncode:
         reason = complaint(done.stderr or done.stdout)
         raise SlurmError(reason, is_temporary=is_not_answering(reason))
