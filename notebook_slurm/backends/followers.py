@@ -22,7 +22,7 @@ from notebook_slurm.store.history import StoredHistory
 
 
 def release(history: History, job: JobView | None) -> None:
-    """Release the run's job if we hold it and it has nothing more to wait for. A failure is left to the next watcher."""
+    """Release the run's job if we hold it and it has nothing more to wait for. A failure is left to a watcher."""
     submission = history.submission
     is_held_by_us = "after" in submission.options and not submission.options.get("hold") and not submission.session
     if (

@@ -87,6 +87,10 @@ class Backend(ABC):
     def remove_job(self, queues: Queues) -> None:
         """End the job, if it has not ended."""
 
+    def remove_earlier_jobs(self, queues: Queues) -> None:
+        """Remove the jobs of the run's earlier submissions that still wait to start, if this backend has a queue."""
+        return
+
     @abstractmethod
     def may_report_late(self, history: History, job: JobView | None) -> bool:
         """Return whether what a job that is over wrote last may not have reached this host yet."""

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TypeVar
 
@@ -15,13 +15,23 @@ from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.backends.table import backend_of
 from notebook_slurm.config import environment
 from notebook_slurm.config.options import Options
-from notebook_slurm.errors import NotebookSlurmError
+from notebook_slurm.errors import NotebookSlurmError, warn
 from notebook_slurm.lifecycle.controls import Replacement
 from notebook_slurm.lifecycle.events import Event, Note, Queued, Submission, Withdrawn
 from notebook_slurm.store.files.patience import patiently
 from notebook_slurm.store.history import StoredHistory
 
+_SECONDS_BEFORE_EXPLAINING = 1
+
 Result = TypeVar("Result")
+
+
+def _wait_through_interrupts(outcome: Future[Result]) -> None:
+    while not outcome.done():
+        with suppress(KeyboardInterrupt):  # the first one is raised afterwards
+            if not wait([outcome], _SECONDS_BEFORE_EXPLAINING).done:
+                warn("Waiting for Slurm to say whether it took the job, so that none is left behind.")
+                wait([outcome])
 
 
 def uninterrupted(action: Callable[[], Result]) -> Result:
@@ -41,7 +51,7 @@ def uninterrupted(action: Callable[[], Result]) -> Result:
         return outcome.result()
     finally:
         if not outcome.cancel():
-            outcome.exception()
+            _wait_through_interrupts(outcome)
 
 
 def check(history: StoredHistory, options: Options) -> None:
@@ -78,6 +88,15 @@ def _record_submission(
     return backend
 
 
+def _is_abandoned(history: StoredHistory, submission: Submission) -> bool:
+    """Return whether the user ended the run, and perhaps resumed it, before there was a job to remove."""
+    with history.lock:
+        if history.submission.number == submission.number:
+            return bool(history.declared_end and history.declared_end.by_user)
+        # A job that has run may have handed over to the next one by itself.
+        return all(attempt.submission != submission.number for attempt in history.attempts)
+
+
 def _record_job(history: StoredHistory, backend: Backend, job_id: str | None) -> None:
     submission = backend.submission
     submission.job_id = job_id
@@ -87,11 +106,12 @@ def _record_job(history: StoredHistory, backend: Backend, job_id: str | None) ->
     # The job is known by its script and records its own id as it starts, so it does not depend on these events.
     with suppress(OSError), history.changing() as record:
         record(*events)
-    if history.declared_end and history.declared_end.by_user:
-        # It was cancelled before there was a job to remove. If this fails, the job ends as soon as it starts.
-        with suppress(NotebookSlurmError):
+    is_abandoned = _is_abandoned(history, submission)
+    with suppress(NotebookSlurmError):  # a job that is left in the queue ends as soon as it starts
+        if is_abandoned:
             backend.remove_job(Queues())
-    elif "after" in submission.options and not submission.session:
+        backend.remove_earlier_jobs(Queues())
+    if not is_abandoned and "after" in submission.options and not submission.session:
         followers.follow([history.folder], submission.options)
 
 

@@ -122,6 +122,8 @@ class ButtonActions:
             return f"Saved {returned.name}" if returned else "The work's handler has run"
         if action == "requeue" and run.state in states.FINAL:
             return f"Not requeued: the run is {run.state}"
+        if action in ("pause", "stop") and run.state == State.CANCELLED:
+            return f"The run is cancelled: {run.tracker.status.reason}"
         done = f"{CONTROLS[action].label} done"
         return f"{done} at step {run.step:,}" if type(run) is Run else done
 

@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
 
 from notebook_slurm.backends import jobs
 from notebook_slurm.backends.choosing import placed
@@ -21,7 +23,11 @@ from notebook_slurm.errors import SlurmError, UsageError, warn
 from notebook_slurm.lifecycle.controls import Replacement, end_by_user, refusal
 from notebook_slurm.lifecycle.events import Answer, DeclaredEnd, Event, Note, Request
 from notebook_slurm.lifecycle.states import FINAL, LIVE, WAITING, Action, Cause, State
-from notebook_slurm.store.files.patience import FULL_DISK
+from notebook_slurm.store.files.patience import FULL_DISK, PATIENCE_SECONDS
+
+_ASK_AGAIN_SECONDS = 3
+
+Result = TypeVar("Result")
 
 
 def wait_until(tracker: Tracker, condition: Callable[[], object], timeout: float | None = None) -> bool:
@@ -94,6 +100,11 @@ def ask(
     return answer
 
 
+def _warn_in_cell(tracker: Tracker, text: str) -> None:
+    if threading.current_thread() is threading.main_thread():  # a button's thread would print into another cell
+        warn(f"{tracker.folder.id}: {text}.")
+
+
 def _remove_job(tracker: Tracker, backend: Backend) -> None:
     """The run has ended or moved on already, so a job that is not removed only waits in vain, or ends by itself."""
     try:
@@ -105,8 +116,7 @@ def _remove_job(tracker: Tracker, backend: Backend) -> None:
         )
         with suppress(OSError):  # the warning says it too
             tracker.folder.add_request(Note(text))
-        if threading.current_thread() is threading.main_thread():  # a button's thread would print into another cell
-            warn(f"{tracker.folder.id}: {text}.")
+        _warn_in_cell(tracker, text)
         if isinstance(error, SlurmError):
             tracker.jobs_to_remove.append(backend)
     watcher.watch(tracker)
@@ -138,19 +148,29 @@ def pause_or_stop(tracker: Tracker, action: Action) -> None:
             return
 
 
-def _record_cancel(tracker: Tracker) -> None:
+def _job_if_cancelled(tracker: Tracker) -> Backend | None:
+    with tracker.lock:
+        declared = tracker.history.declared_end
+        is_cancelled = declared and declared.by_user and tracker.status.state is State.CANCELLED
+        return backend_of(tracker.history) if is_cancelled else None
+
+
+def _record_cancel(tracker: Tracker) -> Backend | None:
+    """Return the job to remove. It is noted under the lock, because a resume may give the run another at any moment."""
     history = tracker.history
     try:
         tracker.folder.require_own()
         with history.changing() as record:
             if not refusal(history, tracker.status, Action.CANCEL):
                 record(end_by_user(history, Action.CANCEL))
+            return _job_if_cancelled(tracker)
     except OSError as error:
         try:
             tracker.folder.cancel_mark(history.submission.number).touch()  # which needs no space
             history.look_for_cancel_mark()
         except OSError:
             _cancel_without_the_folder(tracker, error)
+    return _job_if_cancelled(tracker)
 
 
 def _cancel_without_the_folder(tracker: Tracker, fault: OSError) -> None:
@@ -166,17 +186,15 @@ def _cancel_without_the_folder(tracker: Tracker, fault: OSError) -> None:
 
 
 def cancel(tracker: Tracker) -> None:
-    """End the run whatever else is going on: it waits for neither the job, nor Slurm, nor room on the disk."""
+    """End the run whatever else is going on: that needs neither the job, nor Slurm, nor room on the disk."""
     status = tracker.refresh()
     if status.cause is Cause.FOLDER_DELETED:
         backend_of(tracker.history).remove_job(Queues())
         return
-    if not refusal(tracker.history, status, Action.CANCEL):
-        _record_cancel(tracker)
-    # Also when it had been cancelled before, since Slurm may not have answered then.
-    declared = tracker.history.declared_end
-    if declared and declared.by_user and tracker.status.state is State.CANCELLED:
-        _remove_job(tracker, backend_of(tracker.history))
+    has_ended = refusal(tracker.history, status, Action.CANCEL)
+    # The job is also removed if the run had been cancelled before, since Slurm may not have answered then.
+    if backend := _job_if_cancelled(tracker) if has_ended else _record_cancel(tracker):
+        _remove_job(tracker, backend)
 
 
 def _replacement_once_attempt_is_over(tracker: Tracker) -> Replacement:
@@ -235,6 +253,21 @@ def resume(tracker: Tracker, changes: Options) -> None:
     watcher.watch(tracker)
 
 
+def _once_slurm_answers(tracker: Tracker, action: Callable[[], Result]) -> Result:
+    """Call `action` until it no longer fails for an outage. The run stays as it is meanwhile, and loses nothing."""
+    give_up_at, has_said_so = time.monotonic() + PATIENCE_SECONDS, False
+    while True:
+        try:
+            return action()
+        except SlurmError as error:
+            if not error.is_temporary or time.monotonic() >= give_up_at or not tracker.is_live:
+                raise
+        if not has_said_so:
+            has_said_so = True
+            _warn_in_cell(tracker, "Slurm is not answering; the requeue waits for it")
+        time.sleep(_ASK_AGAIN_SECONDS)
+
+
 def _move_waiting_run(tracker: Tracker, options: Options) -> bool:
     """Give a waiting run a job with these options. Return False if it has started meanwhile."""
     history = tracker.history
@@ -257,10 +290,10 @@ def requeue(tracker: Tracker, changes: Options) -> None:
             options = placed(settings.with_changes(history.submission.options, changes))
             if options.get("local") != history.submission.options.get("local"):
                 raise UsageError("To move a run between this machine and Slurm, pause it and resume(local=...).")
-            jobs.check(history, options)
+            _once_slurm_answers(tracker, partial(jobs.check, history, options))
         if state is State.RUNNING:
             ask(tracker, Action.REQUEUE, options=options)
-        while options and not _move_waiting_run(tracker, options):
+        while options and not _once_slurm_answers(tracker, partial(_move_waiting_run, tracker, options)):
             if tracker.refresh().state is State.RUNNING:
                 ask(tracker, Action.REQUEUE, options=options)
         with tracker.lock:

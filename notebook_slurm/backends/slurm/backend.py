@@ -24,7 +24,8 @@ _BRIEF_PATIENCE = 5
 
 
 def was_written_lately(folder: RunFolder, backend: Backend, job: JobView | None) -> bool:
-    files = (folder.requests, folder.events, folder.metrics, folder.usage, folder.log(0), backend.log_file)
+    """Only what a job writes counts. A user may add a request, such as to follow the run, long after it has ended."""
+    files = (folder.events, folder.metrics, folder.usage, folder.log(0), backend.log_file)
     return time.time() - max(last_write(*files), (job and job.end) or 0) < _LATE_SECONDS
 
 
@@ -51,6 +52,14 @@ class SlurmBackend(Backend):
     def remove_job(self, queues: Queues) -> None:
         if (job := self.find_job(queues)) and not job.has_ended:
             commands.command("scancel", job.id, cluster=self.submission.cluster)
+
+    def remove_earlier_jobs(self, queues: Queues) -> None:
+        """During an outage a job may be cancelled without being removed, or be queued though sbatch failed."""
+        cluster = self.submission.cluster
+        for number in range(1, self.submission.number):
+            job = queues.of(cluster).get(self.folder.job_script(number))
+            if job and job.state is JobState.PENDING:
+                commands.command("scancel", job.id, cluster=cluster)
 
     def may_report_late(self, history: History, job: JobView | None) -> bool:
         return was_written_lately(self.folder, self, job)

@@ -13,6 +13,7 @@ from notebook_slurm.private import submitit
 _LOST_REPLY_SECONDS = 20
 # sbatch's words when the controller may have taken the job all the same.
 _LOST_REPLY = re.compile("timed out|zero bytes|connection|communication", re.IGNORECASE)
+_NO_SUCH_NODES = "Requested node configuration is not available"
 LONGEST_SECONDS = submitit.SBATCH_SECONDS + _LOST_REPLY_SECONDS + 40  # that a submission can be under way
 
 
@@ -42,11 +43,23 @@ def cluster_to_record() -> str | None:
         raise _not_taken(str(error).rstrip(".")) from None
 
 
+def _awaits_its_nodes(cluster: str | None) -> bool:
+    """Return whether the controller has just started, and has not heard from all of its nodes."""
+    try:
+        return bool(commands.table("sinfo", "-h", "--states=unknown", "-o", "%N|%t", cluster=cluster))
+    except SlurmError as error:
+        return error.is_temporary
+
+
 def test(script: str, variables: dict[str, str], options: Options) -> None:
     """Raise if Slurm would refuse the script, without queueing anything."""
+    # A controller that awaits its nodes fails the test of a job that it would take.
+    may_refuse_wrongly = _awaits_its_nodes(options.get("clusters"))
     try:
         commands.command("sbatch", "--test-only", script=script, env=variables)
     except SlurmError as error:
+        if may_refuse_wrongly and _NO_SUCH_NODES in str(error):
+            raise _not_taken("it has not heard from its nodes yet") from None
         raise _refusal(error, options) from None
 
 

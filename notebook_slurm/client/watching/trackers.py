@@ -39,9 +39,22 @@ def of_all_runs() -> list[Tracker]:
     return sorted(found, key=lambda tracker: tracker.history.spec.created)
 
 
+def _awaited_by(trackers: list[Tracker]) -> list[Tracker]:
+    found = []
+    for path in {path for tracker in trackers for path in tracker.history.submission.options.get("after", [])}:
+        with suppress(UsageError, OSError):  # `blocker_of` reports a run that cannot be opened
+            found.append(of_folder(RunFolder(Path(path))))
+    return found
+
+
+def _live_among(trackers: list[Tracker]) -> list[Tracker]:
+    return [tracker for tracker in trackers if tracker.refresh().state in LIVE]
+
+
 def bring_up_to_date(trackers: list[Tracker]) -> None:
     """Ask Slurm about the live runs that it has not been asked about, and have them watched from now on."""
-    live = [tracker for tracker in trackers if tracker.refresh().state in LIVE]
+    live = _live_among(trackers)
+    live += _live_among(_awaited_by(live))  # their states are the reasons why these wait
     watcher.query([tracker for tracker in live if not tracker.was_queried and not tracker.stale])
     for tracker in live:
         watcher.watch(tracker)

@@ -12,8 +12,8 @@ import pytest
 import notebook_slurm as ns
 from notebook_slurm.store.files.fresh import read_fresh
 from tests.support.cluster import as_admin, sh, until
-from tests.support.work import started, waiter
-from tests.training import Brake, Net, loaders, submit_fit
+from tests.support.work import count_until_told, started, waiter
+from tests.training import Brake, Net, loaders, said, submit_fit
 
 
 def shown(run):
@@ -96,13 +96,16 @@ def test_everything_is_prompt_behind_a_caching_mount(cluster):
 def test_state_is_kept_and_marked_stale_while_the_controller_is_down(any_cluster):
     cluster = any_cluster(MessageTimeout=2)
     run, waiting = started(ns.submit(waiter())), ns.submit(waiter(), hold=True)
+    unwanted = ns.submit(count_until_told())
+    until(lambda: unwanted.step)
     cluster.stop_controller()
     try:
         until(lambda: run.summary().stale and waiting.summary().stale)
         assert (run.state, waiting.state) == ("running", "pending")
         assert "not answering" in shown(run)["stale"]
-        with pytest.raises(ns.SlurmError):
-            waiting.cancel()
+        unwanted.cancel()
+        assert unwanted.state == "cancelled"
+        until(lambda: said(unwanted, "cancelled at step"))
         Path("go").touch()
         assert run.result() == 42
     finally:
