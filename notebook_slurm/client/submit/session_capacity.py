@@ -117,9 +117,10 @@ def misfit(
     """Return why the run cannot go to the session, or None if it can."""
     if session.spec.installation != installation.STAMP and python == session.spec.python:
         return "notebook-slurm has been upgraded since the session began"
-    if call.get("mail_type"):
-        return "Slurm sends mail only about a job, and --mail-type asks for that"
     ours, theirs = allocation(session.submission.options), placed(options)
+    # A setting that the session shares is honoured by the session's own job.
+    if call.get("mail_type") or theirs.get("mail_type") not in (None, ours.get("mail_type")):
+        return "Slurm sends mail only about a job, and --mail-type asks for that"
     for name in sorted((allocation(theirs).keys() | (theirs.keys() & _OF_ONE_JOB)) - _COUNTED - _OF_NO_CONSEQUENCE):
         if (theirs[name] or None) != (ours.get(name) or None):
             return f"its {flag(name)} is not the session's"
