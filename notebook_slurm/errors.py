@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class NotebookSlurmError(Exception):
-    """The base of this package's errors, which the user can put right. A notebook shows the message and no traceback."""
+    """Any error of this package. The user can put it right, so a notebook shows the message and no traceback."""
 
     def _render_traceback_(self) -> list[str]:
         return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]

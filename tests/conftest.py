@@ -19,13 +19,6 @@ pytest.register_assert_rewrite("tests.support.fits")
 
 # `make quick` runs these folders, except for the tests in them that are marked slow.
 QUICK_FOLDERS = {"unit", "formats"}
-# These start no job, and share slurm/test_loops.py and slurm/test_tune.py with tests that do.
-QUICK_TESTS_IN_SLOW_FOLDERS = {
-    "test_outside_a_job_it_is_all_harmless",
-    "test_it_says_what_will_run_at_once",
-    "test_mistakes_are_refused_before_queueing",
-    "test_a_key_that_the_constructor_lacks_and_a_missing_ray_are_named",
-}
 # Slurm otherwise lets a new job wait up to three seconds.
 QUICK = {"SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0,sched_interval=1"}
 SECOND_SITE = pytest.StashKey[awkward.AwkwardCluster]()
@@ -51,7 +44,7 @@ def pytest_configure(config):
 
 def is_slow_by_folder(item):
     folder = item.path.relative_to(Path(__file__).parent).parts[0]
-    return folder not in QUICK_FOLDERS and item.originalname not in QUICK_TESTS_IN_SLOW_FOLDERS
+    return folder not in QUICK_FOLDERS
 
 
 def pytest_collection_modifyitems(config, items):

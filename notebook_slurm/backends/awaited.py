@@ -1,5 +1,6 @@
 """The runs that a run with `after=` waits for."""
 
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +39,7 @@ def _look_at(path: str, state_of: StateOf) -> Awaited:
         return Awaited(folder.id, state_of(folder))
     except (UsageError, OSError):
         # A folder that cannot be read at the moment is not gone, and its run is still waited for.
-        is_gone = folder.path.parent.is_dir() and folder.is_deleted
+        is_gone = folder.is_deleted and os.path.isdir(folder.path.parent)
         return Awaited(folder.id, None if is_gone else State.PENDING)
 
 

@@ -23,9 +23,10 @@ from notebook_slurm.errors import SlurmError, UsageError, warn
 from notebook_slurm.lifecycle.controls import Replacement, end_by_user, refusal
 from notebook_slurm.lifecycle.events import Answer, DeclaredEnd, Event, Note, Request
 from notebook_slurm.lifecycle.states import FINAL, LIVE, WAITING, Action, Cause, State
-from notebook_slurm.store.files.patience import FULL_DISK, PATIENCE_SECONDS
+from notebook_slurm.store.files.patience import FULL_DISK, PATIENCE_SECONDS, patiently
 
 _ASK_AGAIN_SECONDS = 3
+_LONGEST_WAIT_TO_RECORD_CANCEL = 3600
 
 Result = TypeVar("Result")
 
@@ -184,6 +185,12 @@ def _cancel_without_the_folder(tracker: Tracker, fault: OSError) -> None:
         end.time = time.time()
         tracker.history.apply(end)
 
+    def record_once_possible() -> None:
+        with suppress(OSError):  # other processes then see only that the job has died
+            patiently(lambda: tracker.folder.add_request(end), seconds=_LONGEST_WAIT_TO_RECORD_CANCEL)
+
+    threading.Thread(target=record_once_possible, name="notebook-slurm cancel", daemon=True).start()
+
 
 def cancel(tracker: Tracker) -> None:
     """End the run whatever else is going on: that needs neither the job, nor Slurm, nor room on the disk."""
@@ -216,7 +223,7 @@ def _replacement_once_attempt_is_over(tracker: Tracker) -> Replacement:
             why = f"its last attempt may still be running, and that cannot be found out now ({error})"
             raise _cannot(tracker, Action.RESUME, why) from None
         was_failed_by_its_session = bool(history.declared_end and not history.declared_end.by_user)
-        if job is None or job.has_ended or job.restarts > attempt.restart or was_failed_by_its_session:
+        if job is None or job.has_ended or job.has_been_requeued_after(attempt) or was_failed_by_its_session:
             return replacement
         time.sleep(pause)
         pause = min(pause * 1.5, 2)

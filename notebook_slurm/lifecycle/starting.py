@@ -45,7 +45,7 @@ def describe_lost_attempt(history: History) -> str | None:
     if last.interrupted:
         why = f"({last.interrupted}): the grace period was too short"
         return f"attempt {last.number} was killed before it could save {why}"
-    return f"attempt {last.number} was lost, with its node or to SIGKILL"
+    return f"attempt {last.number} did not record its end: it lost its node, got SIGKILL, or had no storage"
 
 
 def describe_start(history: History, resumes: Checkpoint | None) -> str:

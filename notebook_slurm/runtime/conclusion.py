@@ -1,5 +1,6 @@
 """Carries out the end of an attempt: has the run go on if it should, and records how the attempt ended."""
 
+import math
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +20,7 @@ from notebook_slurm.store.files.patience import PATIENCE_SECONDS, patiently
 
 _ASK_AGAIN_SECONDS = 3
 _PATIENCE_AFTER_CANCEL = 3
+_SECONDS_TO_REQUEUE = 5
 
 
 def _with_reason_for_absence(journal: Journal, backend: Backend, ending: Ending, rank: int) -> Ending:
@@ -76,8 +78,10 @@ def conclude(journal: Journal, backend: Backend, attempt: Attempt, ending: Endin
     history = journal.history
     is_unwanted = ending.cause in (Cause.CANCELLED, Cause.UNEXPLAINED_SIGTERM)
     patience = _PATIENCE_AFTER_CANCEL if is_unwanted else PATIENCE_SECONDS
-    # The next attempt must find the last checkpoint announced.
-    journal.wait_until_written(patience)
+    # The next attempt must find the last checkpoint announced. But a job that waits for the storage until its time is
+    # up is killed, and then there is no next attempt.
+    deadline = attempt.deadline if attempt.deadline and ending.outcome is Outcome.REQUEUING else math.inf
+    journal.wait_until_written(patience, at_latest=deadline - _SECONDS_TO_REQUEUE)
     if history.submission.number != attempt.submission:
         return 0  # the folder is another job's now
     with suppress(OSError):  # neither is needed in order to end the attempt

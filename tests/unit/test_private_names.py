@@ -18,7 +18,7 @@ IN_MODULES = {
     "lightning.fabric.utilities.registry": "entry_points",
     "cloudpickle.cloudpickle": "_builtin_type _class_setstate _code_reduce _make_skeleton_class _make_skeleton_enum",
     "submitit.slurm.slurm": "_make_sbatch_string SlurmExecutor._get_job_id_from_submission_command",
-    "submitit.local.local": "Controller.start_tasks Controller.run LOCAL_REQUEUE_RETURN_CODE",
+    "submitit.local.local": "Controller.start_tasks Controller.wait Controller.run LOCAL_REQUEUE_RETURN_CODE",
     "torch": "Tensor._version distributed.Reducer._rebuild_buckets distributed.Reducer.prepare_for_forward",
     "torch.utils.data._utils.worker": "_worker_loop",
     "ray._private.node": "Node.start_api_server Node.dead_processes Node.gcs_address",

@@ -22,7 +22,10 @@ def _why_it_died(history: StoredHistory, backend: Backend, log: str) -> str:
 
 def _why_it_never_began(history: StoredHistory, job: JobView | None, log: str) -> str:
     if not log.strip() and not history.submission.local:
-        unseen = f"the node cannot write to {history.folder.path.parent}. Set root to a folder that the nodes share"
+        unseen = (
+            f"the node cannot write to {history.folder.path.parent}. Set root to a folder that the nodes share,"
+            " or resume the run if the storage was only down for a while"
+        )
         return unseen if job else f"its job was cancelled before it started, or {unseen}"
     printed = job_logs.of_last_start(log)
     if failure := setup_lines.find_failure(printed):

@@ -1,9 +1,11 @@
 """Runs one `Trainer.fit` so that it can be saved between any two steps, and resumed."""
 
+import functools
 import inspect
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +19,14 @@ from notebook_slurm.frameworks.lightning.saving.position import DataPosition
 from notebook_slurm.frameworks.lightning.saving.snapshot import Snapshots
 from notebook_slurm.payload.loading import untrusted
 from notebook_slurm.resume import verify
+from notebook_slurm.store.files.patience import SERVER_FAULTS, patiently
 
 
 def prepare_to_load(internals: Internals, path: str | Path | None) -> dict[str, bool]:
     """Return `Trainer.fit`'s arguments for loading this checkpoint: in full only if one of the user's runs wrote it."""
     if not path:
         return {}
-    if untrusted.is_trusted(path):
+    if patiently(lambda: untrusted.is_trusted(path), only=SERVER_FAULTS):
         return {"weights_only": False} if "weights_only" in inspect.signature(internals.trainer.fit).parameters else {}
     # A plugin that reads a format of its own is left to do so.
     if os.path.isdir(path) or (internals.saves_one_plain_file() and (os.path.isfile(path) or "://" in str(path))):
@@ -51,6 +54,17 @@ def _follow_moved_folders(trainer: Any, checkpoint: dict[str, Any]) -> None:
         _follow_moved_folder(callback, checkpoint.get("callbacks", {}).get(callback.state_key, {}))
 
 
+def _read_patiently(path: Path, read: Callable[[], None]) -> None:
+    def read_or_find_fault() -> None:
+        try:
+            read()
+        except FileNotFoundError:  # which Lightning also raises when the storage does not answer
+            path.stat()
+            read()
+
+    patiently(read_or_find_fault, only=SERVER_FAULTS)
+
+
 def _fit(channel: SaveChannel, internals: Internals, *args: Any, **kwargs: Any) -> None:
     """Call `Trainer.fit` with these arguments. The fit's own checkpoint, if it has one, wins over `ckpt_path`."""
     trainer = internals.trainer
@@ -60,6 +74,7 @@ def _fit(channel: SaveChannel, internals: Internals, *args: Any, **kwargs: Any) 
     if channel.resumes_from or arguments.get("weights_only") is None:  # the user's own word on their file stands
         arguments |= prepare_to_load(internals, path)
     if channel.resumes_from:
+        internals.around_checkpoint_reading(functools.partial(_read_patiently, channel.resumes_from))
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
         warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
     if channel.is_resumed:

@@ -148,6 +148,14 @@ class Internals:
     def read_checkpoints_with(self, load: Callable[[Any], dict[str, Any]]) -> None:
         self._wrap(self.trainer.strategy, "load_checkpoint", lambda _, path, *args, **kwargs: load(path))
 
+    def around_checkpoint_reading(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """Wrap the reading of the file that the fit starts from. The wrapper may repeat it."""
+        self._wrap(
+            self.trainer._checkpoint_connector,
+            "resume_start",
+            lambda original, *args, **kwargs: wrapper(functools.partial(original, *args, **kwargs)),
+        )
+
     def on_checkpoint_read(self, listener: Callable[[dict[str, Any]], None]) -> None:
         """Call the listener with the first checkpoint that is read. A callback may load others later."""
         connector, waiting = self.trainer._checkpoint_connector, [listener]

@@ -17,9 +17,10 @@ def test_what_the_ranks_have_in_common_is_saved_once():
     def build():
         return Wide(), loaders(), {"max_epochs": 1}
 
-    run = submit_fit(build, Interrupt(("train", 0, 0)), ntasks=3)
-    assert_same_weights(run.result(), plain_ddp_fit(build, ntasks=3).result())
+    run = submit_fit(build, Interrupt(("train", 0, 0), pauses=True), ntasks=3).wait()
     saved = torch.load(run.checkpoints[0])
+    run.resume()
+    assert_same_weights(run.result(), plain_ddp_fit(build, ntasks=3).result())
     gradients = sum(each.nbytes for each in saved["state_dict"].values())
     assert gradients < sum(piece.nbytes for piece in saved["notebook_slurm"]["pieces"].values()) < 1.2 * gradients
 

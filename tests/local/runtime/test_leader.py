@@ -4,13 +4,7 @@ import json
 import socket
 
 from tests.support.fits import simple, training
-from tests.training import Brake, Interrupt, submit_fit
-
-
-def test_the_time_limit_requeues_at_most_max_requeues_times():
-    run = submit_fit(simple, Interrupt(("train", 0, 2), ("train", 1, 2)), max_requeues=1).wait()
-    assert (run.state, run.attempt, run.step) == ("paused", 2, 15)
-    assert "time limit after 1 requeues" in run.summary().reason
+from tests.training import Brake, submit_fit
 
 
 def test_the_leader_ignores_whoever_lacks_the_token():

@@ -86,7 +86,7 @@ def test_signals_to_one_rank_of_two_nodes_and_during_start_up(tracked_cluster):
     assert said(run, "time limit before the first step")
 
 
-def test_requeue_pressed_again_and_again(tracked_cluster):
+def test_requeue_pressed_again_and_again(cluster):
     brake = Brake()
     run = training(submit_fit(simple, brake))
     with ThreadPoolExecutor(5) as threads:
@@ -98,13 +98,14 @@ def test_requeue_pressed_again_and_again(tracked_cluster):
     for attempt in (3, 4):
         run.requeue()
         training(run, attempt)
+    assert len(run.checkpoints) == 3  # the one asked for, and the last two
     brake.release()
     assert_exact(run, plain_fit(simple), 3)
     assert run.attempt == 4
     assert list(run.metrics["train_loss_step"].dropna().index) == list(range(240))
     assert run.checkpoints[0] == kept
-    assert sorted(run.checkpoints) == sorted((run.path / "checkpoints").iterdir())
-    assert len(run.checkpoints) == 4  # the one asked for, the last two, and the result
+    assert len(run.checkpoints) == 2  # the one asked for, and the result
+    until(lambda: sorted(run.checkpoints) == sorted((run.path / "checkpoints").iterdir()))
 
 
 @both_trackers

@@ -11,7 +11,7 @@ import notebook_slurm as ns
 from tests.support.cluster import until
 from tests.support.kernel import MODEL_CELL
 from tests.support.system import CHECKOUT
-from tests.training import Interrupt, assert_same_weights, resumes
+from tests.training import Interrupt, Net, assert_same_weights, loaders, resumes
 
 TWO_FITS = """
 torch.manual_seed(1)
@@ -57,8 +57,11 @@ def test_a_cell_that_skips_finished_folds_resumes_the_right_one_and_stop_ends_it
             Path("training").touch()
             time.sleep(0.5)
 
+    names = {"os": os, "L": L, "torch": torch, "Net": Net, "loaders": loaders}
+    names |= {"Stopper": Stopper, "Interrupt": Interrupt}
+
     def submit(name):
-        return ns.cell(FOLDS, globals() | {"name": name, "Stopper": Stopper, "Interrupt": Interrupt})
+        return ns.cell(FOLDS, names | {"name": name})
 
     with ns.session():
         whole, broken, stopped = submit("whole"), submit("broken"), submit("stopped")

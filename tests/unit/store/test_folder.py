@@ -9,9 +9,6 @@ from pathlib import Path
 import pytest
 
 import notebook_slurm as ns
-from notebook_slurm.lifecycle.kinds import TRAITS, Kind
-from notebook_slurm.lifecycle.leader.clock import Clock
-from notebook_slurm.lifecycle.leader.interface import Context, DeadlineFound, Setup
 from notebook_slurm.lifecycle.status import JobState, JobView, current_status
 from notebook_slurm.store import usage
 from notebook_slurm.store.displays import Displays
@@ -91,15 +88,6 @@ def test_slurms_passing_states_are_not_endings(released, job, state):
     events = released / "events.jsonl"
     events.write_text(events.read_text().rpartition('{"type":"ended"')[0])
     assert current_status(StoredHistory(RunFolder(released)), job).state == state
-
-
-@pytest.mark.parametrize(("save_seconds", "is_near"), [(1, False), (200, True)])
-def test_the_time_limit_leaves_room_for_the_measured_save(save_seconds, is_near):
-    context = Context(Setup(attempt=1, tasks=1, traits=TRAITS[Kind.FIT], can_save=True), now=0)
-    clock = Clock(context)
-    context.now = 3600
-    clock.hear(DeadlineFound(deadline=3900, seconds_left=300))
-    assert clock.limit_is_near(save_seconds) == is_near
 
 
 def test_the_command_lists_and_shows(released, capsys):

@@ -24,7 +24,7 @@ class Writer:
         self._beginnings = fork_start.beginnings(self._internals.trainer)
 
     def write(self, order: SaveOrder, state: bytes | None, entries: dict[str, Any]) -> AfterSave:
-        """Save, and return what the fit is to do next. Every rank calls this. `entries` replace the checkpoint's own."""
+        """Save on every rank, and return what the fit is to do next. `entries` replace the checkpoint's own."""
         channel, trainer = self._channel, self._internals.trainer
         self._count += 1
         self.last_name = f"step-{trainer.global_step}-a{channel.attempt_number}.{self._count}.ckpt"

@@ -3,6 +3,7 @@
 import copy
 import gc
 import sys
+import time
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -131,10 +132,16 @@ def test_a_cells_namespace_is_filled_while_the_user_has_it_and_then_freed():
 @pytest.mark.slow
 def test_a_function_that_was_stopped_before_its_result_says_so_and_resumes():
     def count():
-        until(Path("go").exists)
-        return sum(job.steps(3))
+        for _ in job.steps(10**6):
+            job.log(steps=1)
+            if Path("go").exists():
+                break
+            time.sleep(0.05)
+        return 3
 
     run = ns.submit(count)
+    until(lambda: run.step > 0)
+    run.pause()
     run.stop()
     with pytest.raises(ns.RunFailed, match=r"stopped before it had a result\. run\.resume\(\)"):
         run.result()

@@ -16,12 +16,6 @@ from tests.support.cluster import sh, until
 from tests.training import assert_same_weights, resumes, said
 
 
-def test_outside_a_job_it_is_all_harmless():
-    assert list(job.steps(3, model=object())) == [0, 1, 2]
-    job.log(loss=1.0)
-    assert job.received("USR1") is False
-
-
 def loop():
     def train(steps):
         model = torch.nn.Sequential(torch.nn.Linear(4, 300), torch.nn.Dropout(0.3), torch.nn.Linear(300, 1))

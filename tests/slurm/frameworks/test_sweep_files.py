@@ -13,7 +13,7 @@ from ray import tune
 from ray.tune.integration.pytorch_lightning import TuneReportCheckpointCallback
 
 import notebook_slurm as ns
-from tests.slurm.test_tune import BEST, nothing_outside_is_contacted, states  # noqa: F401
+from tests.slurm.frameworks.test_sweeps import BEST, nothing_outside_is_contacted, states  # noqa: F401
 from tests.support.cluster import until
 from tests.training import QUIET, Brake, Net, loaders, said
 
