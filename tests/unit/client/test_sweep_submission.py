@@ -33,7 +33,7 @@ def test_it_says_what_will_run_at_once(slots, text):
         ({"trial_cpus": 8, "cpus_per_task": 4}, "A trial needs 8 CPUs, but a node has 4 CPUs. Ask for -c 8"),
         ({"trial_gpus": 1, "cpus_per_task": 4}, "needs 4 CPUs and 1 GPU, but a node has 4 CPUs. Ask for --gpus 1"),
         ({"scheduler": "asha"}, "--metric val_loss --mode min"),
-        ({"scheduler": "optuna", metric="val_loss", mode="min"}, "--search optuna"),
+        ({"scheduler": "optuna", "metric": "val_loss", "mode": "min"}, "--search optuna"),
         ({"metric": "a", "mode": "up"}, "min or max"),
         ({"stop": 5}, "stop is a dict"),
         ({"scheduler": tune.schedulers.ASHAScheduler(metric="a", mode="max"), "mode": "min"}, "say it once"),
