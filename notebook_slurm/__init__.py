@@ -1,4 +1,13 @@
-"""Train on a Slurm cluster from a notebook. Names are imported on first use, so loading this is quick."""
+"""Train on a Slurm cluster from a notebook.
+
+    import notebook_slurm as ns
+
+    run = ns.fit(model, loader, max_epochs=10, gpus=4, time="8h")
+    model = run.result()
+
+`fit`, `submit`, `map`, `script`, `cell` and `tune` submit work. `session` holds nodes for it, and `attach` and `runs`
+find it again. `%load_ext notebook_slurm` adds the magics, and `notebook_slurm.job` is for a training loop of your own.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -32,6 +41,7 @@ __all__ = [
     "submit",
     "tune",
 ]
+# These are imported on first use, so that loading the package is quick.
 _HOMES = {
     **dict.fromkeys(("attach", "cell", "fit", "map", "runs", "script", "session", "submit", "tune"), "client.api"),
     "Run": "client.run",

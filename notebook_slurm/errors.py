@@ -16,7 +16,10 @@ class UsageError(NotebookSlurmError, ValueError):
 
 
 class SlurmError(NotebookSlurmError):
-    """Slurm refused a command or did not answer. With `is_temporary`, it did not answer, and may later."""
+    """Slurm refused a command or did not answer.
+
+    `is_temporary` is True if it did not answer, so that the same call may work later.
+    """
 
     def __init__(self, message: str, is_temporary: bool = False) -> None:
         super().__init__(message)
@@ -24,11 +27,14 @@ class SlurmError(NotebookSlurmError):
 
 
 class RunFailed(NotebookSlurmError):
-    """The run ended without a result. The message holds the cause and the job's traceback."""
+    """There is no result: the run has failed, is paused or was cancelled, or its check failed before it was queued.
+
+    The message holds the cause, and the work's traceback if there is one.
+    """
 
 
 def warn(text: str) -> None:
-    """Tell the user something about a call that goes ahead all the same. A script's own output stays clean."""
+    """Tell the user of something in a call that goes ahead. It goes to stderr, so a script's output stays clean."""
     print(text, file=sys.stderr)
 
 

@@ -46,7 +46,7 @@ def _release_all(folders: Iterable[RunFolder]) -> None:
 
 
 def follow(folders: list[RunFolder], options: Options) -> None:
-    """Tell the runs that these wait for. One may have ended meanwhile."""
+    """Record these runs as followers of those that they wait for, and release them if that wait is over already."""
     for path in options["after"]:
         with suppress(OSError):  # then it cannot release them, and a watcher does
             RunFolder(Path(path)).add_request(*(FollowerAdded(str(folder.path)) for folder in folders))
@@ -55,5 +55,6 @@ def follow(folders: list[RunFolder], options: Options) -> None:
 
 
 def release_followers(history: History) -> None:
+    """If the run has succeeded, release those of its followers that have nothing more to wait for."""
     if current_status(history).state in SUCCEEDED:
         _release_all(RunFolder(Path(path)) for path in history.followers)

@@ -106,6 +106,7 @@ class Backend(ABC):
         """Return why the job was sent SIGTERM, or None if nobody has said. This may take a few seconds."""
 
     def cause_of_warning(self, attempt: Attempt) -> Cause:
+        """Return why the job was sent USR2, which some sites also use to announce preemption."""
         return Cause.TIME_LIMIT
 
     @abstractmethod
@@ -121,7 +122,8 @@ class Backend(ABC):
         return False
 
     @abstractmethod
-    def after_sigterm(self, history: History, cause: Cause) -> AfterSigterm: ...
+    def after_sigterm(self, history: History, cause: Cause) -> AfterSigterm:
+        """Return whether the run goes on after SIGTERM for this cause, and who has to see to that."""
 
     @abstractmethod
     def requeue(self, attempt: Attempt) -> Requeue:

@@ -36,7 +36,7 @@ def _may_be_in_a_container(options: Options) -> bool:
 
 
 def _asked_for(spec: Spec, options: Options) -> Layout:
-    """A session asks Slurm for what a fit would, and its one task on each node gets all of that."""
+    """Return the layout to ask Slurm for. A session asks for a fit's, and its one task on each node gets it all."""
     return plan(options, Kind.FIT if spec.traits.hosts_runs else spec.kind)
 
 

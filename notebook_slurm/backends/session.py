@@ -38,7 +38,10 @@ def wake(session: History) -> None:
 
 
 def close(session: StoredHistory, reason: str, unless_more_runs_than: float = float("inf")) -> None:
-    """Have the session take no more runs, and end once those that it has are handed on."""
+    """Have the session take no more runs, and end once those that it has are handed on.
+
+    An idle session gives `unless_more_runs_than`, so that it stays open if a run has just been handed in.
+    """
     with session.changing() as record:
         if not session.session.closed_because and len(session.session.queue) <= unless_more_runs_than:
             record(SessionClosed(reason))

@@ -51,8 +51,8 @@ def fit(model: Any, /, *data: Any, trainer: Any = None, **options: Any) -> Run:
     """Train a LightningModule in a job, as `trainer.fit(model, *data)` would here, and return the run at once.
 
     `data` is a DataModule, or the training and the validation loader. `trainer` is a Trainer or a dict of its
-    arguments. The options are sbatch's, with underscores, and ours. With `dry_run=True` this prints the job script and
-    returns None.
+    arguments. The options are sbatch's, with underscores, and this package's own, such as `name` and `after`. With
+    `dry_run=True` this prints the job script and returns None.
 
         run = ns.fit(model, train_loader, val_loader, max_epochs=10, gpus=4, time="8h")
         model = run.result()
@@ -78,7 +78,8 @@ def map(
 ) -> list[Run]:
     """Call the function with each item in a job of its own, as a job array, and return the runs in order.
 
-    At most `max_concurrent` run at a time. The options apply to each item's job.
+    With several iterables the function gets one item of each, as with Python's `map`. At most `max_concurrent` runs go
+    at a time. The options apply to each item's job. With `dry_run=True` this prints the job script and returns [].
 
         runs = ns.map(train, [0.1, 0.01, 0.001], gpus=1)
         scores = [run.result() for run in runs]
@@ -91,7 +92,7 @@ def map(
 def script(path: str | os.PathLike[str], /, *argv: object, **options: Any) -> Run:
     """Run a Python file on every rank of a job, with the environment that torchrun would give it.
 
-    `argv` are the script's own arguments, and keyword arguments are options for the job.
+    `argv` are the script's own arguments, and keyword arguments are options for the job. The run is returned at once.
 
         run = ns.script("train.py", "--lr", 0.01, nodes=2, gpus_per_node=4)
     """
@@ -151,7 +152,12 @@ def tune(
 
     `trainable` is a function of a config, a Trainable class, a Ray Train trainer, or a LightningModule class whose
     constructor gets the config. That last also takes `data` (a DataModule, a loader, or a tuple of the training and
-    validation loaders) and `trainer`. `scheduler` and `search` are Ray's objects, or "asha", "pbt" and "optuna".
+    validation loaders) and `trainer`. `scheduler` and `search` are Ray's objects, or names: "asha" or "pbt" for
+    the scheduler, and "optuna" for the search.
+
+    `samples` configs are drawn from `space`. The best trial has the lowest or highest `metric`, as `mode` is "min" or
+    "max". Each trial gets `trial_cpus` and `trial_gpus`, which may be fractions, and at most `max_concurrent` run at a
+    time. `stop` ends trials as it does in Ray Tune. Other keyword arguments are options for the job as a whole.
 
         space = {"lr": tune.loguniform(1e-4, 1e-1)}
         sweep = ns.tune(Net, space, data=loaders, samples=32, metric="val_loss", mode="min")

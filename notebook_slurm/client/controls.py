@@ -61,6 +61,7 @@ def explaining_storage_faults(tracker: Tracker, action: Action) -> Iterator[None
 
 
 def _require(tracker: Tracker, action: Action) -> State:
+    """Return the run's state, or raise UsageError if the control does not apply in it."""
     tracker.folder.require_own()
     with tracker.lock:
         status = tracker.refresh()
@@ -107,7 +108,7 @@ def _warn_in_cell(tracker: Tracker, text: str) -> None:
 
 
 def _remove_job(tracker: Tracker, backend: Backend) -> None:
-    """The run has ended or moved on already, so a job that is not removed only waits in vain, or ends by itself."""
+    """Remove a job that the run no longer needs. A failure is only a warning, since such a job ends by itself."""
     try:
         backend.remove_job(Queues())
     except (SlurmError, CannotSeeJob) as error:
@@ -205,7 +206,7 @@ def cancel(tracker: Tracker) -> None:
 
 
 def _replacement_once_attempt_is_over(tracker: Tracker) -> Replacement:
-    """A cancelled job may still be saving, and two attempts must never write to one folder."""
+    """Wait for the last attempt to end. A cancelled job may still be saving, and two must never share a folder."""
     history, pause = tracker.history, TICK_SECONDS
     while True:
         with tracker.lock:
@@ -290,6 +291,7 @@ def _move_waiting_run(tracker: Tracker, options: Options) -> bool:
 
 
 def requeue(tracker: Tracker, changes: Options) -> None:
+    """Have a running attempt save and requeue. A waiting run is only given another job if the options change."""
     history, options = tracker.history, None
     with explaining_storage_faults(tracker, Action.REQUEUE):
         state = _require(tracker, Action.REQUEUE)

@@ -31,8 +31,12 @@ def _parent_if_there(path: str) -> Run | None:
 class Run:
     """Work that was submitted, with its state, its results and its controls.
 
-    All that it knows is in its folder, `run.path`. So the job needs no kernel, and `ns.attach(run.id)` brings the run
-    back in any process.
+    `run.id` names it, and all that it knows is in its folder, `run.path`. So the job needs no kernel, and
+    `ns.attach(run.id)` brings the run back in any process.
+
+    A control that does not apply in the run's state raises UsageError. `checkpoint`, `requeue`, `pause` and `stop` also
+    do so for running work that has no way to save. Work can save if it fits with Lightning, loops over `job.steps`, or
+    has a `save_signal`. A sweep always can.
     """
 
     def __init__(self, tracker: Tracker) -> None:
@@ -84,7 +88,7 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The latest optimizer step that the run has reported."""
+        """The latest step that the run has reported: a fit counts optimizer steps, and a sweep ended trials."""
         return self.tracker.progress().step
 
     @property
@@ -102,14 +106,14 @@ class Run:
 
     @property
     def metrics(self) -> pd.DataFrame:
-        """A row per step, with `step` and a column per metric."""
+        """A DataFrame of what the run has logged: a row for each step, with `step` and a column for each metric."""
         from notebook_slurm.store.metrics.frame import to_frame
 
         with self.tracker.metrics() as metrics:
             return to_frame(metrics.series)
 
     def latest(self) -> dict[str, float]:
-        """The last value of each metric."""
+        """Return the last value of each metric, by name."""
         with self.tracker.outlines() as outlines:
             return outlines.latest()
 
@@ -142,7 +146,7 @@ class Run:
         return charts.figure(self.charts())
 
     def logs(self, rank: int | None = None) -> str:
-        """Return all that one rank has printed, in every attempt. Without `rank`, return that of every rank."""
+        """Return all that the ranks have printed in every attempt, or with `rank`, what that one has printed."""
         self.tracker.refresh()
         return logs.read_all(self._history, rank)
 
@@ -158,7 +162,10 @@ class Run:
         return self
 
     def result(self, timeout: float | None = None) -> Any:
-        """Wait for the run, and return the function's value or, for a fit, your model with its trained weights.
+        """Wait for the run to end, and return its result.
+
+        A fit gives your model with its trained weights, and a function gives its value. A cell gives the value of its
+        last expression, and assigns its `out` variables. A sweep gives Ray's `ResultGrid`, and a script gives None.
 
         This raises RunFailed, with the job's traceback, if the run has failed, is paused or was cancelled, and
         TimeoutError after `timeout` seconds.
@@ -206,7 +213,7 @@ class Run:
         controls.requeue(self.tracker, option_rules.parse(options))
 
     def pause(self) -> None:
-        """Save and free the nodes. `resume()` continues the run."""
+        """Save and free the nodes, or leave the queue. This returns once that is done, and `resume()` continues."""
         controls.pause_or_stop(self.tracker, Action.PAUSE)
 
     def resume(self, **options: Any) -> None:
@@ -221,7 +228,9 @@ class Run:
     ) -> Run:
         """Return a new run that goes on from a checkpoint of this fit, with a changed model or learning rate.
 
-        `model` is the notebook's, as it is now, unless you give one. The options are this run's unless you give others.
+        `model` is the notebook's, as it is now, unless you give one. `checkpoint` is "last", "best" or a path, and `lr`
+        is the new learning rate. The fork asks for the same resources as this run unless the options say otherwise.
+        `max_epochs` and `max_steps` count from the start of this run, not from the checkpoint.
         """
         from notebook_slurm.client.submit.fork import submit_fork
 
@@ -236,7 +245,10 @@ class Run:
         controls.pause_or_stop(self.tracker, Action.STOP)
 
     def cancel(self) -> None:
-        """Drop the run now. A running job gets ten seconds to save, so that `resume()` can still continue it."""
+        """Drop the run now. A running job gets ten seconds to save, so that `resume()` can still continue it.
+
+        This does not wait for the job to exit, and leaves a run that has completed, stopped or failed as it is.
+        """
         controls.cancel(self.tracker)
 
     def stacks(self) -> str:

@@ -14,7 +14,11 @@ from notebook_slurm.store import index
 
 
 class Session(Run):
-    """An allocation with the libraries imported, in which a notebook's runs start. Leaving a `with` block stops it."""
+    """An allocation with the libraries imported, in which a notebook's runs start without queueing.
+
+    `ns.session` and `%slurm_session` return one. It takes runs one at a time, each in a fresh process. Of a `Run`'s
+    controls, only `stop()` and `cancel()` apply. Leaving a `with` block stops it.
+    """
 
     def __repr__(self) -> str:
         self.tracker.refresh()

@@ -70,10 +70,10 @@ def end_by_user(history: History, action: Action) -> DeclaredEnd:
 
 @dataclass(frozen=True)
 class Replacement:
-    """What someone saw who decided that a run needs another job, and who knows that its attempts so far are over.
+    """The run as someone saw it when they decided that its attempts were over and that it needs another job.
 
-    The new job is recorded under the journal's lock, and only if `is_still_right`. An attempt is recorded under the
-    same lock, and only for the current submission. That is why a run never has two jobs at work.
+    The new job is recorded under the run's lock, and only if `is_still_right`. An attempt is recorded under the same
+    lock, and only for the current submission. That is why a run never has two jobs at work.
     """
 
     submission: int
@@ -85,6 +85,7 @@ class Replacement:
         return cls(history.submission.number, len(history.attempts), is_resume)
 
     def is_still_right(self, history: History) -> bool:
+        """Return whether nobody has started, replaced or ended the run since. A resume expects it to have ended."""
         if (history.submission.number, len(history.attempts)) != (self.submission, self.attempts):
             return False
         end = recorded_end(history)

@@ -15,6 +15,8 @@ _NOT_WORTH_STARTING_AGAIN = (Cause.TIME_LIMIT, Cause.SESSION_ENDED)
 
 @dataclass(frozen=True)
 class Ending:
+    """How an attempt ended, before that is recorded. `settle` may still change the outcome."""
+
     attempt: int
     outcome: Outcome
     cause: Cause = Cause.NONE

@@ -27,7 +27,10 @@ class SessionFacts:
 
 
 class History:
-    """A write that seemed to fail may be repeated, so applying an event twice changes nothing."""
+    """The facts that a run's events add up to.
+
+    A write that seemed to fail may be repeated, so applying an event twice changes nothing.
+    """
 
     def __init__(self, traits: Traits, can_save: bool = False) -> None:
         self.traits = traits
@@ -132,7 +135,7 @@ class History:
             self._every_submission[number].job_id = job_id
 
     def _is_withdrawn(self, number: int) -> bool:
-        """An attempt shows that the scheduler took the job after all, and that only its reply was lost."""
+        """Return False once it has an attempt, which shows that the scheduler took the job and its reply was lost."""
         return number in self._withdrawn and all(attempt.submission != number for attempt in self.attempts)
 
     def _leave_out_withdrawn(self) -> None:

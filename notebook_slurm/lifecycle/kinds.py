@@ -1,4 +1,4 @@
-"""The kinds of work, and all that sets one apart from another. Other code asks for a trait and not for the kind."""
+"""The kinds of work, and what sets one apart from another. Rules ask for a trait and not for the kind."""
 
 from dataclasses import dataclass
 from enum import StrEnum

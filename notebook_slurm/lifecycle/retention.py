@@ -8,7 +8,11 @@ KEPT = 2  # so that one is left if the newest turns out to be damaged
 
 
 def surplus(checkpoints: Collection[Checkpoint]) -> list[Checkpoint]:
-    """Return all but the last two that can be resumed, and those that are to be kept and have not been replaced."""
+    """Return the checkpoints to drop.
+
+    The last two that can be resumed stay, and so do those marked `keep`. One that a later checkpoint names in
+    `replaces` goes in any case.
+    """
     newest = [checkpoint.name for checkpoint in checkpoints if checkpoint.resumable][-KEPT:]
     replaced = {name for checkpoint in checkpoints for name in checkpoint.replaces}
     return [each for each in checkpoints if each.name in replaced or not (each.keep or each.name in newest)]

@@ -67,7 +67,10 @@ class JobView:
         return self.state in _CAUSE_OF_END
 
     def has_been_requeued_after(self, attempt: Attempt) -> bool:
-        """Slurm counts a requeue as it sends SIGTERM, but the attempt may save for as long as the job is COMPLETING."""
+        """Return whether the job has been requeued and this attempt is over.
+
+        Slurm counts a requeue as it sends SIGTERM, but the attempt may save for as long as the job is COMPLETING.
+        """
         may_be_at_work = self.state is JobState.COMPLETING and attempt.ended is None
         return self.restarts > attempt.restart and not may_be_at_work
 

@@ -74,7 +74,7 @@ def _go_on(journal: Journal, backend: Backend, attempt: Attempt, ending: Ending)
 
 
 def conclude(journal: Journal, backend: Backend, attempt: Attempt, ending: Ending) -> int:
-    """Return the status that the tasks exit with."""
+    """Requeue or resubmit the run if it goes on, record the attempt's end, and return the tasks' exit status."""
     history = journal.history
     is_unwanted = ending.cause in (Cause.CANCELLED, Cause.UNEXPLAINED_SIGTERM)
     patience = _PATIENCE_AFTER_CANCEL if is_unwanted else PATIENCE_SECONDS

@@ -1,4 +1,4 @@
-"""A connection that carries typed messages as lines of JSON. The side that connects sends the run's token first."""
+"""A connection that carries typed messages as lines of JSON. The side that connects first sends the attempt's token."""
 
 import json
 import socket

@@ -1,1 +1,1 @@
-"""The run folder's format, and the states derived from it."""
+"""Reads and writes a run's folder. docs/run-folder.md describes its files."""

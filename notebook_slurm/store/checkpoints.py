@@ -23,7 +23,7 @@ def location(folder: RunFolder, checkpoint: Checkpoint) -> Path:
 
 
 def _damage_in_archive(path: Path) -> str | None:
-    """torch.load does not test the checksums that torch.save writes."""
+    """Return what is wrong with the file, or None. torch.load does not test the checksums that torch.save writes."""
     try:
         with zipfile.ZipFile(path) as archive:
             is_wrong = any(entry.CRC for entry in archive.infolist()) and archive.testzip()

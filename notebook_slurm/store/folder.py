@@ -66,7 +66,7 @@ class RunFolder:
     requests = _entry("requests.jsonl")
     events = _entry("events.jsonl")
     metrics = _entry("metrics.jsonl")
-    outlines = _entry("outlines.json")
+    outlines = _entry("outlines.json")  # only earlier releases wrote it; metrics/outlines.py has today's file
     usage = _entry("usage.jsonl")
     displays = _entry("displays.jsonl")
     displayed = _entry("displays")
@@ -170,7 +170,7 @@ class RunFolder:
         return self.path.stat().st_uid == os.getuid()
 
     def require_own(self) -> None:
-        """Unpickling runs code, so it is only done on the user's own files."""
+        """Raise UsageError unless the folder is the user's own. Unpickling runs code, so nobody else's is loaded."""
         if not self.path.exists():
             raise UsageError(f"{self.path} has been deleted.")
         if not self.is_own:
@@ -193,6 +193,7 @@ def share(source: str | Path, target: str | Path) -> None:
 
 
 def part_of(path: Path) -> Path:
+    """Return a hidden name beside `path`, under which to write the file until it is whole."""
     return path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
 
 

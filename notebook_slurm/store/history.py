@@ -19,7 +19,11 @@ class Recorder(Protocol):
 
 
 class StoredHistory(History):
-    """Threads that share one hold its `lock` to read it, and must not hold that when they call `changing`."""
+    """The history of the run in a folder.
+
+    `lock` is for the threads that share this object, and the run's lock is for all processes. Hold `lock` to read, but
+    not when you call `changing`, which takes the run's lock first.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder

@@ -1,1 +1,1 @@
-"""What a worker runs. Each kind has a `run(link)`."""
+"""What a worker runs. Each kind of work has a `run(link)`, and all but a session have a `check` for `--check`."""

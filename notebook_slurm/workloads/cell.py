@@ -18,6 +18,7 @@ from notebook_slurm.workloads import function
 
 
 def _once_lightning_is_there(name: str, link: Link) -> Callable[..., Any]:
+    """Return a stand-in for a function of `in_cell`, so that a cell which never uses Lightning does not import it."""
     return lambda *args, **kwargs: getattr(
         importlib.import_module("notebook_slurm.frameworks.lightning.in_cell"), name
     )(link, *args, **kwargs)
@@ -31,12 +32,12 @@ def _start_shell() -> None:
     main, hook, config = sys.modules["__main__"], sys.excepthook, Config({"HistoryManager": {"enabled": False}})
     shell: Any = InteractiveShell.instance(user_module=main, user_ns=vars(main), config=config)
     shell.system, shell.enable_gui, sys.excepthook = shell.system_raw, lambda gui=None: None, hook
-    shell.enable_matplotlib = lambda gui=None: (None, "agg")  # figures come back as it is
+    shell.enable_matplotlib = lambda gui=None: (None, "agg")  # figures reach the notebook without it
     del sys.ps1  # with it, Lightning refuses DDP
 
 
 def _keep(link: Link, value: object, out: dict[str, Any], lost: dict[str, str], loaded: Payload) -> None:
-    """What cannot come back must not take the rest with it."""
+    """Save the cell's result. A variable that cannot be pickled is added to `lost`, and the rest still come back."""
     try:
         function.keep(link, {"value": value, "out": out, "lost": lost}, loaded)
     except OSError:

@@ -28,6 +28,7 @@ def run(link: Link) -> None:
 
 
 def keep(link: Link, value: object, loaded: Payload) -> None:
+    """Save the value as the run's result, and announce it."""
     path = link.folder.result(link.attempt.number)
     link.save_result(lambda: results.dump(value, path, loaded.definitions))
     link.record(ResultSaved(path.name))

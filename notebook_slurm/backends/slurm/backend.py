@@ -24,7 +24,10 @@ _BRIEF_PATIENCE = 5
 
 
 def was_written_lately(folder: RunFolder, backend: Backend, job: JobView | None) -> bool:
-    """Only what a job writes counts. A user may add a request, such as to follow the run, long after it has ended."""
+    """Return whether the job wrote or ended so lately that its last lines may not show on this host yet.
+
+    `requests.jsonl` does not count, since a user may add to it long after the run has ended.
+    """
     files = (folder.events, folder.metrics, folder.usage, folder.log(0), backend.log_file)
     return time.time() - max(last_write(*files), (job and job.end) or 0) < _LATE_SECONDS
 

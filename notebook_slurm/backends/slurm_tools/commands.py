@@ -96,7 +96,10 @@ def _has_a_cluster(sbatch: str) -> bool:
 
 
 def _own_script(script: Path, index: str) -> Path:
-    """An array's script lies in its first run's folder, and each element stands for its own run's first job."""
+    """Return the path by which a run knows its job, which for an array's element is not the script that Slurm has.
+
+    An array's script lies in its first run's folder, and each element stands for its own run's first job.
+    """
     if script.name != ARRAY_SCRIPT or not index.isdigit():
         return script
     stem, _, first = str(script.parent.parent).rpartition("-")

@@ -26,7 +26,10 @@ def cause_of_sigterm(job_id: str, log: str) -> Cause | None:
 
 
 def forbid_requeue(job_id: str) -> None:
-    """From 24.05, Slurm requeues a job that once had a grace time whenever it ends, even with its work done."""
+    """Keep Slurm from starting the job again.
+
+    From 24.05, Slurm requeues a job that once had a grace time whenever it ends, even with its work done.
+    """
     with suppress(SlurmError):  # the job would then start once more, find nothing to do, and end
         commands.command("scontrol", "update", f"JobId={job_id}", "Requeue=0", patience=5)
 

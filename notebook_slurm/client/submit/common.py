@@ -140,7 +140,11 @@ def packed(
     fork: Fork | None = None,
     others: Sequence[RunFolder] = (),
 ) -> Iterator[list[Definition]]:
-    """Fill a new folder, as `building` does. `parts` are the pieces of the work, by the user's names for them."""
+    """Pack the work into a new folder, which is removed again if the block fails.
+
+    `parts` are the pieces of the work by the user's names for them, which messages use. This yields the classes and
+    functions that travel in the payload.
+    """
     same_cpus = options["local"] and not options.keys() & {"ntasks", "ntasks_per_node", "cpus_per_task"}
     with building(folder, others) as data, kernel_state.taken(same_cpus) as taken:
         try:

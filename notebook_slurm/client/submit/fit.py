@@ -1,4 +1,4 @@
-"""`ns.fit`."""
+"""`ns.fit`: checks the model, the data and the Trainer, and submits them."""
 
 import inspect
 import os

@@ -16,7 +16,7 @@ _LONGEST_HOLD_SECONDS = 600
 class RequeueHold:
     def __init__(self, history: History) -> None:
         self._history = history
-        self._lifted_after = 0  # the attempt
+        self._lifted_after = 0  # the number of the last attempt whose hold has been dealt with
         self._first_seen: dict[int, float] = {}
 
     def _requeued_attempt(self) -> Attempt | None:
@@ -30,6 +30,7 @@ class RequeueHold:
         return self._requeued_attempt() is not None
 
     def lift_if_due(self, job: JobView) -> None:
+        """Let the job start at once, if we requeued it and it now waits only for Slurm's delay."""
         attempt = self._requeued_attempt()
         if attempt is None or job.restarts <= attempt.restart:
             return

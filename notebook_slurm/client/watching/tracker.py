@@ -34,7 +34,7 @@ _DELETED = Status(
 
 @dataclass(frozen=True)
 class InferredEnd:
-    """It holds only for as long as the run has no further submission or attempt."""
+    """How a run seems to have ended. It holds only until the run has another submission or attempt."""
 
     submission: int
     attempts: int

@@ -32,7 +32,10 @@ def logging_errors(what: str) -> Iterator[None]:
 
 
 class Watcher:
-    """It has two threads, so that a controller that does not answer never holds up the logs. Both end when idle."""
+    """Keeps trackers up to date.
+
+    It has two threads, so that a controller that does not answer never holds up the logs. Both end when idle.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

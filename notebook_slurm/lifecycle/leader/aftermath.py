@@ -42,7 +42,7 @@ class Aftermath:
 
     @property
     def _was_told_to_exit(self) -> bool:
-        """Work that was told to save or to end may exit in any way that it likes, and that is not finishing."""
+        """Whether a signal told the work to save or to end. However it then exits, it has not finished."""
         if self.save_handler_has_run or self.sigterm_handler_has_run:
             return True
         # Where Slurm signals every process, a handler can end the work before the leader has heard of it.

@@ -23,6 +23,7 @@ class Agreement:
         self._highest: Counter[Gate] = Counter()
 
     def reach(self, decide: Decision) -> None:
+        """Close the gates, and call `decide` once every worker has given its counts."""
         self._decisions.append(decide)
         if len(self._decisions) == 1:
             self._awaited = set(self._context.workers)

@@ -3,6 +3,9 @@
 An attempt runs until the work returns or fails, or until something gives the leader an *intent* to end it: a request,
 the time limit or SIGTERM. With an intent, the leader orders a last save. When that is done it tells the workers to
 exit, and once they have, aftermath.py works out how the attempt ended.
+
+Nothing here requeues a job. lifecycle/ending.py decides whether the run goes on, and runtime/conclusion.py sees to it.
+lifecycle/states.py follows a preemption through all of these.
 """
 
 import math
@@ -27,15 +30,17 @@ from notebook_slurm.lifecycle.states import Action, Cause, Outcome
 
 JOIN_SECONDS = 360  # for every task to start, which may have to wait for the storage
 LAST_JOIN_SECONDS = 2  # after SIGTERM, which ends the tasks that have not started
-FAILURE_SECONDS = 0.5  # after a failure, for the rank that caused it to be heard
+FAILURE_SECONDS = 0.5  # after a failure, to hear from the rank that caused it
 KILL_SECONDS = 10  # for a node to confirm a kill
 CANCEL_SECONDS = 10  # for a cancelled run to save
 SIGTERM_SECONDS = 2  # after a cancel, for the SIGTERM that should follow
 RETRY_SECONDS = 5  # between tries of a save for the time limit
-LONGEST_RETRYING_SECONDS = 330
+LONGEST_RETRYING_SECONDS = 330  # as long as any other fault of the storage is waited out
 
 
 class Leader:
+    """The state of one attempt. Give it every stimulus through `handle` until it `is_over`, then ask for `ending`."""
+
     def __init__(self, setup: Setup, now: float) -> None:
         self._context = context = Context(setup, now)
         self._setup = setup
@@ -53,10 +58,10 @@ class Leader:
         self._can_save = setup.can_save
         self._has_saved = False
         self._result: str | None = None
-        self._shared: list[messages.Share] = []
+        self._shared: list[messages.Share] = []  # kept for workers that join later
         self._new_requests: list[Request] = []
         self._checkpoint_requests: list[str] = []
-        self._ending_requests: list[str] = []
+        self._ending_requests: list[str] = []  # the ids of the requests to requeue, pause or stop
 
         self._intent: Intent | None = None
         self._last_save: Save | None = None  # the one that ends the attempt
@@ -151,6 +156,7 @@ class Leader:
     # Reasons to end
 
     def _signalled(self, signal: Signal, rank: int) -> None:
+        """USR1 is the user's own signal, and USR2 is Slurm's warning. TERM and INT both end the attempt."""
         if signal is Signal.USR1:
             self._signals.pass_on_from_outside(signal, rank)
         elif signal is Signal.USR2:
@@ -177,11 +183,12 @@ class Leader:
             self._kill_in(CANCEL_SECONDS)
 
     def _ask_for_cause(self, after_sigterm: bool) -> None:
-        """Asking the scheduler can take seconds, so the save does not wait for the answer."""
+        """Have the scheduler asked why it signalled. That can take seconds, so the save does not wait for it."""
         self._open_questions += 1
         self._context.do(FindCause(after_sigterm))
 
     def _learn_cause(self, found: interface.CauseFound) -> None:
+        """Replace the cause that was assumed when the signal came with the one that the scheduler gives."""
         self._open_questions -= 1
         intent = self._intent
         if found.after_sigterm:
@@ -196,6 +203,7 @@ class Leader:
         self._report_last_save()
 
     def _intend(self, intent: Intent) -> None:
+        """Take up an intent, unless the one that the leader has already outranks it."""
         earlier = self._intent
         if earlier and earlier.outranks(intent):
             return
@@ -227,6 +235,7 @@ class Leader:
     # Saving
 
     def _keep_saving(self) -> None:
+        """Finish the save that is under way if it is done, or begin one if one is wanted."""
         if self._last_save or self._killed_at is not None:
             return
         if not self._can_save:
@@ -297,7 +306,7 @@ class Leader:
         return self._clock.has_time_for(RETRY_SECONDS + self._step_saver.longest_save)
 
     def _go_on_after_failed_save(self, save: Save, intent: Intent) -> None:
-        """Ending now would lose the steps since the last checkpoint."""
+        """Call off the user's request, or plan another try. Ending now would lose the steps since the last save."""
         context = self._context
         if intent.is_users and not self._warning:
             self._report(save)
@@ -326,6 +335,7 @@ class Leader:
     # Ending
 
     def _kill_in(self, seconds: float) -> None:
+        """Have the ranks killed after this long, unless they are to be killed sooner already."""
         self._kill_at = min(self._kill_at, self._context.now + seconds)
 
     def _kill_if_due(self) -> None:

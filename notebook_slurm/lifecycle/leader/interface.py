@@ -113,7 +113,7 @@ class FindCause:
 
 @dataclass(frozen=True)
 class FindDeadline:
-    pass
+    """Ask the backend when the time limit ends the attempt."""
 
 
 Instruction = Record | DeleteCheckpointFiles | Tell | PassOnSignal | FindCause | FindDeadline

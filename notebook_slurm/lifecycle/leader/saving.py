@@ -43,7 +43,7 @@ class Save:
 
 
 class Saver(ABC):
-    """It makes one save at a time, and sets `current.is_done` when that is over."""
+    """A way to save. It makes one save at a time, and sets `current.is_done` when that is over."""
 
     current: Save | None = None
     has_made_work_exit = False  # some rank exited while `may_make_work_exit`
@@ -62,7 +62,7 @@ class Saver(ABC):
 
 
 class StepSaver(Saver):
-    """It also announces the checkpoints that the work saves of its own accord."""
+    """Saves between two steps. It also announces the checkpoints that the work saves of its own accord."""
 
     def __init__(self, context: Context, agreement: Agreement) -> None:
         self._context = context
@@ -139,7 +139,10 @@ class StepSaver(Saver):
 
 
 class SignalSaver(Saver):
-    """A handler may save, or only set a flag. So once it has returned, the work still gets `save_grace`."""
+    """Saves by sending the work its `save_signal`.
+
+    A handler may save, or only set a flag. So once it has returned, the work still gets `save_grace`.
+    """
 
     def __init__(self, context: Context, signals: Signals, signal_name: str) -> None:
         self._context = context

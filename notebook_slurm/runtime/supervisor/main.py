@@ -28,7 +28,10 @@ _RELAYED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 
 
 def main(run_path: str, submission: int, task_in_session: Task | None = None) -> int:
-    """Run one task. This returns the exit status twice: in the supervisor, and in the worker that it forks."""
+    """Run one task, and return its exit status.
+
+    As `os.fork` does, this returns in two processes: in the supervisor, and in the worker that it forks.
+    """
     folder, faults = run_folder(run_path), SERVER_FAULTS | FULL_DISK
     history = patiently(lambda: StoredHistory(folder), only=faults, should_give_up=opening.is_being_ended)
     if submission not in history.submissions:  # Slurm took the job after it had seemed to refuse it

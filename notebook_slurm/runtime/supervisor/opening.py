@@ -35,6 +35,7 @@ class Ports(NamedTuple):
 
 
 def is_being_ended() -> bool:
+    """Return whether SIGTERM has come. It is blocked until the attempt has begun, so it shows as pending."""
     return signal.SIGTERM in signal.sigpending()
 
 
@@ -53,7 +54,10 @@ def _damage_once_it_is_there(journal: Journal, checkpoint: Checkpoint, seconds: 
 
 
 def _newest_whole_checkpoint(journal: Journal) -> Checkpoint | None:
-    """Raises OSError if a checkpoint cannot be read, because that says nothing of whether it is whole."""
+    """Return the checkpoint to resume from, and drop newer ones that are damaged.
+
+    This raises OSError if a checkpoint cannot be read, because that says nothing of whether it is whole.
+    """
     folder = journal.history.folder
     seconds = _MISSING_SECONDS
     for checkpoint in starting.checkpoints_to_try(journal.history):

@@ -38,7 +38,7 @@ def nameless_file() -> int:
 
 
 class Postmortem:
-    """It is made before the fork. The worker writes its stack to a file that the supervisor can read afterwards."""
+    """Keeps the worker's stack in files that the supervisor can read after its death. Make it before the fork."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -46,6 +46,7 @@ class Postmortem:
         self._kills_before = _kills_for_memory()
 
     def arm(self) -> None:
+        """Start keeping the stack. The worker calls this after the fork."""
         if sys.version_info >= (3, 14):  # which would add the C stack after Python's
             faulthandler.enable(self._at_fault, all_threads=False, c_stack=False)
         else:

@@ -28,7 +28,7 @@ def _catches_the_signal(pid: int) -> bool:
 
 
 class Stacks:
-    """It is made before the fork, so that the worker and its supervisor share its file."""
+    """Takes the stacks of a worker. Make it before the fork, so that the worker and its supervisor share its file."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder

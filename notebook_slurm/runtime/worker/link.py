@@ -44,6 +44,8 @@ class Stopped(BaseException):
 
 
 class Link:
+    """What a workload knows of its attempt, and its way to save, to log and to reach the leader."""
+
     def __init__(self, history: StoredHistory, task: Task, wire: Wire[ToWorker]) -> None:
         self.history = history
         self.folder = history.folder
@@ -172,6 +174,7 @@ class Link:
         self.send(messages.LoopBegan())
 
     def share(self, key: str, value: str) -> None:
+        """Put a value into `shared` on every rank."""
         self.shared[key] = value
         self.send(messages.Share(key, value))
 
@@ -190,6 +193,7 @@ class Link:
         return self.history.memos.get(key)
 
     def expected_batch(self) -> str | None:
+        """Return the hash of the batch that should follow the resumed checkpoint on this rank, if it is known."""
         return self.history.next_batches.get((self.attempt.resumes or "", self.rank))
 
     def record_next_batch(self, checkpoint: str, digest: str) -> None:

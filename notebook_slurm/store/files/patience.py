@@ -30,7 +30,11 @@ def patiently(
     on_first_failure: Callable[[OSError], object] = lambda _: None,
     should_give_up: Callable[[], bool] = lambda: False,
 ) -> Result:
-    """Call `action` until it no longer fails for an OSError, or for one with a number in `only`."""
+    """Call `action` again for as long as an OSError makes it fail, and return its value.
+
+    With `only`, just the errors with those numbers are waited out. The last error is raised after `seconds`, by default
+    PATIENCE_SECONDS, or once `should_give_up` returns True.
+    """
     give_up_at, pause, has_failed = time.monotonic() + (PATIENCE_SECONDS if seconds is None else seconds), 0.1, False
     while True:
         try:

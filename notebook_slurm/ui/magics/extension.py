@@ -198,6 +198,7 @@ def _display_run(run: "Run") -> None:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
+    """Add the magics and their tab completion. IPython calls this for `%load_ext notebook_slurm`."""
     shell.register_magics(SlurmMagics)
     shell.events.register("pre_run_cell", current_cell.begin)
     current_cell.begin_late(shell)

@@ -73,6 +73,7 @@ class Dispatcher:
                 self._end(self._ending_signal)
 
     def _end(self, number: int) -> None:
+        """Send the running run the signal that ends it. Once that has been SIGTERM, it stays SIGTERM."""
         self._ending_signal = signal.SIGTERM if self._ending_signal == signal.SIGTERM else number
         self._node.tell(None, messages.SignalRun(self._ending_signal))
 
