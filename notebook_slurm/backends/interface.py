@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from enum import Enum, auto
 from pathlib import Path
 
+from notebook_slurm.backends import job_script
 from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.config.layout import plan
 from notebook_slurm.config.options import Options
@@ -71,9 +72,10 @@ class Backend(ABC):
 
     # From anywhere
 
-    @abstractmethod
     def prepare(self, spec: Spec) -> None:
         """Write what the job needs. The submission has not been recorded yet, and nothing may start."""
+        number = self.submission.number
+        self.folder.job_script(number).write_text(job_script.text(self.folder, spec, self.submission.options, number))
 
     @abstractmethod
     def start(self, spec: Spec) -> str | None:

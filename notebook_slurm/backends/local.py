@@ -6,7 +6,7 @@ import socket
 import time
 from contextlib import suppress
 
-from notebook_slurm.backends import job_script, processes
+from notebook_slurm.backends import processes
 from notebook_slurm.backends.interface import Backend, CannotSeeJob, Requeue
 from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.config import environment, values
@@ -22,10 +22,6 @@ _GRACE_SECONDS = 30  # Slurm's usual time from SIGTERM to SIGKILL
 
 
 class LocalBackend(Backend):
-    def prepare(self, spec: Spec) -> None:
-        number = self.submission.number
-        self.folder.job_script(number).write_text(job_script.text(self.folder, spec, self.submission.options, number))
-
     def start(self, spec: Spec) -> str:
         variables = environment.for_job(spec, self.submission.options)
         return processes.start(self.folder.job_script(self.submission.number), self.log_file, spec.cwd, variables)

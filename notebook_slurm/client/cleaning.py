@@ -148,7 +148,9 @@ def size(paths: Iterable[Path]) -> int:
         files += [Path(parent, name) for parent, _, names in os.walk(path) for name in names] or [path]
     found = [file.lstat() for file in files]
     names = Counter((each.st_dev, each.st_ino) for each in found)
-    freed = {each.st_ino: each.st_size for each in found if names[each.st_dev, each.st_ino] >= each.st_nlink}
+    freed = {
+        (each.st_dev, each.st_ino): each.st_size for each in found if names[each.st_dev, each.st_ino] >= each.st_nlink
+    }
     return sum(freed.values())
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from notebook_slurm.errors import RunFailed, UsageError
+from notebook_slurm.lifecycle.states import State
 from notebook_slurm.lifecycle.status import recorded_end
 from notebook_slurm.payload import code_copy, packing, results, versions, weak
 from notebook_slurm.payload.data.reading import Damaged
@@ -238,7 +239,7 @@ class Outputs:
     def _explain_missing_result(self) -> str:
         history = self._history
         status = recorded_end(history)
-        if status is not None and status.state == "stopped":
+        if status is not None and status.state is State.STOPPED:
             text = f"{self._folder.id} was stopped before it had a result. run.resume() runs it to its end."
         else:
             text = f"{self._folder.id} ended without recording a result. Submit it again to get one."

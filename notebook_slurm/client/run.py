@@ -10,7 +10,7 @@ from notebook_slurm.client.watching import trackers
 from notebook_slurm.client.watching.tracker import Tracker
 from notebook_slurm.config import options as option_rules
 from notebook_slurm.errors import RunFailed, UsageError
-from notebook_slurm.lifecycle.states import SUCCEEDED, Action, State
+from notebook_slurm.lifecycle.states import SUCCEEDED, Action, Cause, State
 from notebook_slurm.store import checkpoints
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.ui.views import curves, logs
@@ -150,7 +150,7 @@ class Run:
         self.tracker.refresh()
         return logs.read_all(self._history, rank)
 
-    def wait(self, timeout: float | None = None) -> Run:
+    def wait(self, timeout: float | None = None) -> Self:
         """Wait until the run has ended or is paused, and return it. Interrupting the wait leaves the job alone.
 
         This raises TimeoutError after `timeout` seconds.
@@ -170,9 +170,11 @@ class Run:
         This raises RunFailed, with the job's traceback, if the run has failed, is paused or was cancelled, and
         TimeoutError after `timeout` seconds.
         """
-        status = self.wait(timeout).tracker.status
+        status = Run.wait(self, timeout).tracker.status  # a session's own wait is only for its start
         if status.state in SUCCEEDED:
             return self._value()
+        if status.cause is Cause.FOLDER_DELETED or self._history.traits.hosts_runs:  # neither can be resumed
+            raise RunFailed(f"{self.id} is {status.state}: {status.reason}")
         way_out = "run.resume() continues it"
         if self.checkpoints:
             way_out += "; run.load() gives its last weights"

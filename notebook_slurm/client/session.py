@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Self
+
 from notebook_slurm.backends import session as sessions
 from notebook_slurm.backends import session_queue
 from notebook_slurm.client import controls
@@ -42,7 +44,7 @@ class Session(Run):
         is_current = attempt is not None and activity is not None and activity.attempt == attempt.number
         return is_current and self.tracker.status.state is State.RUNNING
 
-    def wait(self, timeout: float | None = None) -> Session:
+    def wait(self, timeout: float | None = None) -> Self:
         """Wait until the session has its nodes and has imported the libraries, and return it.
 
         This raises TimeoutError after `timeout` seconds, and RunFailed if the session ends first.

@@ -121,7 +121,8 @@ class Sweep(Run):
         """
         if trial_id not in (known := self.read_trials().each):
             raise UsageError(f"{self.id} has no trial {trial_id}.{did_you_mean(str(trial_id), known)}")
-        controls.ask(self.tracker, Action.STOP_TRIAL, trial=trial_id)
+        if controls.ask(self.tracker, Action.STOP_TRIAL, trial=trial_id) is None:
+            raise UsageError(f"Cannot stop trial {trial_id} of {self.id}: the sweep is {self.state}.")
 
     def _locate(self, stored: str) -> Path:
         return locate(stored, self.tracker.folder.experiment, self._trials.each)

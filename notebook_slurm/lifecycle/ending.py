@@ -70,7 +70,9 @@ def settle(history: History, ending: Ending, future: AfterSigterm) -> Ending:
 
 def without_a_successor(ending: Ending, why: str) -> Ending:
     """Return the ending of a run that should go on, but was refused a new job."""
-    reason = f"saved, but a new job could not be submitted from the node, so resume it. {why}"
+    reason = f"a new job could not be submitted from the node, so resume it. {why}"
+    if ending.has_saved:
+        reason = f"saved, but {reason}"
     return replace(ending, outcome=Outcome.PAUSED, reason=reason)
 
 

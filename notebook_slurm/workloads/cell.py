@@ -49,7 +49,9 @@ def _keep(link: Link, value: object, out: dict[str, Any], lost: dict[str, str], 
             except Exception as error:
                 lost[name] = f"it cannot be pickled: {error}"
         out = {name: each for name, each in out.items() if name not in lost}
-        value = None if lost.pop("", None) else value
+        if why := lost.pop("", None):
+            link.note(f"the value of the cell's last line does not come back: {why}")
+            value = None
         function.keep(link, {"value": value, "out": out, "lost": lost}, loaded)
 
 

@@ -137,7 +137,8 @@ def count():
 def with_its_copy(run):
     attempt = until(lambda: run.state and run.tracker.history.attempt)
     copy = package_copy_folder(attempt, Task(attempt.job_id, 0, 0, 0, 0, attempt.nodes))
-    until(copy.exists)
+    until((copy / "finished").exists)
+    assert copy.stat().st_mode & 0o077 == 0
     return run, copy
 
 

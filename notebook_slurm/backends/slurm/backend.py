@@ -2,7 +2,6 @@
 
 import time
 
-from notebook_slurm.backends import job_script
 from notebook_slurm.backends.interface import Backend, CannotSeeJob, Requeue
 from notebook_slurm.backends.slurm_tools import commands, job_logs, preemption, sbatch
 from notebook_slurm.backends.slurm_tools.commands import Queues
@@ -34,10 +33,6 @@ def was_written_lately(folder: RunFolder, backend: Backend, job: JobView | None)
 
 class SlurmBackend(Backend):
     is_in_slurms_queue = True
-
-    def prepare(self, spec: Spec) -> None:
-        number = self.submission.number
-        self.folder.job_script(number).write_text(job_script.text(self.folder, spec, self.submission.options, number))
 
     def start(self, spec: Spec) -> str:
         options, script = self.submission.options, self.folder.job_script(self.submission.number)

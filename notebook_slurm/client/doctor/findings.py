@@ -8,6 +8,7 @@ from enum import StrEnum
 from notebook_slurm.client import cleaning, controls
 from notebook_slurm.client.run import Run
 from notebook_slurm.config.options import Options
+from notebook_slurm.lifecycle.states import State
 
 QUEUE_SECONDS = 600
 _LEAVING_SECONDS = 60
@@ -62,4 +63,4 @@ def await_end_of_job(run: Run) -> None:
 def remove(run: Run) -> None:
     """Delete a completed run, once its job has left the queue."""
     await_end_of_job(run)
-    cleaning.carry_out(cleaning.Plan({run.path: "completed"}))
+    cleaning.carry_out(cleaning.Plan({run.path: State.COMPLETED}))

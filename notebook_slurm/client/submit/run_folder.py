@@ -1,6 +1,5 @@
 """Makes a new run's folder, and takes it away again if the submission fails."""
 
-import errno
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from notebook_slurm.lifecycle.controls import end_by_user
 from notebook_slurm.lifecycle.states import Action
 from notebook_slurm.payload.data import files_in_use
 from notebook_slurm.payload.data.files import DataFiles
+from notebook_slurm.store.files.patience import FULL_DISK
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.history import StoredHistory
 
@@ -22,7 +22,7 @@ _submitting = threading.Lock()
 
 
 def _cannot_write(folder: RunFolder, error: OSError) -> UsageError:
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    is_full = error.errno in FULL_DISK
     way_out = "Free space with `nbslurm clean`, or set root" if is_full else "Set root"
     where = error.filename or folder.path.parent
     return UsageError(f"Cannot write {where}: {error.strerror}. {way_out} to another folder.")

@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from notebook_slurm.errors import warn
 from notebook_slurm.store.folder import RunFolder
 from notebook_slurm.store.metrics.indexing import Indexer, TooLarge
 
 _POLL_SECONDS = 1
 
 
-def keep_outlines(folder: RunFolder, note: Callable[[str], None] = warn) -> None:
+def keep_outlines(folder: RunFolder, note: Callable[[str], None]) -> None:
     """Start a thread that writes the metrics' outlines and columns. If it must stop, it says so through `note`."""
 
     def keep_indexing() -> None:
