@@ -9,6 +9,7 @@
 The same code also runs outside a job, where nothing is saved or recorded.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,9 +37,10 @@ def steps(count: int, /, **objects: Any) -> Iterator[int]:
     """
     if link.current is None:
         return iter(range(count))
-    from notebook_slurm.workloads.steps import loops_of
+    from notebook_slurm.workloads.steps import code_between, loops
 
-    return loops_of(link.current).run(count, objects)
+    is_end_ignored = code_between.will_ignore_end(sys._getframe(1))  # noqa: SLF001 (it is documented)
+    return loops.loops_of(link.current).run(count, objects, is_end_ignored)
 
 
 def log(*, step: int | None = None, **metrics: Any) -> None:

@@ -48,6 +48,7 @@ def new_submission(folder: RunFolder, spec: Spec, options: Options, number: int)
         tasks=layout.tasks,
         gpus=layout.gpus,
         continues=None,
+        folder=str(folder.path),
         log_starts=list(map(size_of, logs)) if number > 1 else [],
     )
 
@@ -61,6 +62,14 @@ class Backend(ABC):
     def __init__(self, folder: RunFolder, submission: Submission) -> None:
         self.folder = folder
         self.submission = submission
+
+    @property
+    def job_folder(self) -> RunFolder:
+        """The folder as the job knows it. That is another path if the user has moved the folder, but not for a copy."""
+        first = self.submission.folder
+        if first and first != str(self.folder.path) and (folder := RunFolder(Path(first))).is_deleted:
+            return folder
+        return self.folder
 
     @property
     def log_file(self) -> Path:

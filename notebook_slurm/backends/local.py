@@ -30,7 +30,7 @@ class LocalBackend(Backend):
         pid = self.submission.job_id
         if self.submission.host != socket.gethostname():
             raise CannotSeeJob(f"it runs on {self.submission.host}")
-        return JobView(pid, JobState.RUNNING) if pid and processes.is_alive(pid, self.folder) else None
+        return JobView(pid, JobState.RUNNING) if pid and processes.is_alive(pid, self.job_folder) else None
 
     def remove_job(self, queues: Queues) -> None:
         if job := self.find_job(queues):

@@ -14,7 +14,7 @@ from notebook_slurm.backends.slurm_tools import job_logs, preemption
 from notebook_slurm.backends.slurm_tools.commands import Queues
 from notebook_slurm.errors import NotebookSlurmError
 from notebook_slurm.lifecycle.ending import AfterSigterm
-from notebook_slurm.lifecycle.events import Attempt, RunHandedIn, SessionClosed, Submission
+from notebook_slurm.lifecycle.events import Attempt, RunAbandoned, RunHandedIn, SessionClosed, Submission
 from notebook_slurm.lifecycle.history import History
 from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.lifecycle.status import JobView, recorded_end
@@ -74,7 +74,9 @@ class SessionBackend(Backend):
         self._session = session
         # A session is never resumed, so its job is that of its first submission.
         host_type = LocalBackend if submission.local else SlurmBackend
-        self._host = host_type(RunFolder(Path(str(submission.session))), replace(submission, number=1, session=None))
+        self._host = host_type(
+            RunFolder(Path(str(submission.session))), replace(submission, number=1, session=None, folder=None)
+        )
         self.is_in_slurms_queue = self._host.is_in_slurms_queue
 
     def _read_session(self) -> StoredHistory:
@@ -101,6 +103,8 @@ class SessionBackend(Backend):
 
     def remove_job(self, queues: Queues) -> None:
         """The job is the session's. The run's leader, or the session, reads from its folder that it has ended."""
+        if self.job_folder.is_deleted and not self._host.folder.is_deleted:  # then they cannot
+            self._host.folder.add_request(RunAbandoned(str(self.job_folder.path)))
 
     def may_report_late(self, history: History, job: JobView | None) -> bool:
         if history.attempt and history.attempt.ended:

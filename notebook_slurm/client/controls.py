@@ -86,6 +86,8 @@ def ask(
             _require(tracker, action)
             if (attempt := history.attempt) is None:
                 return None
+            if (first := backend_of(history).job_folder) is not tracker.folder:
+                raise _cannot(tracker, action, f"its job still uses {first.path}; move the folder back, or cancel it")
         tracker.folder.add_request(Request(request, attempt.number, action, options, signal, rank, trial))
 
     def is_over() -> bool:
@@ -276,11 +278,13 @@ def _once_slurm_answers(tracker: Tracker, action: Callable[[], Result]) -> Resul
         time.sleep(_ASK_AGAIN_SECONDS)
 
 
-def _move_waiting_run(tracker: Tracker, options: Options) -> bool:
-    """Give a waiting run a job with these options. Return False if it has started meanwhile."""
+def _move_waiting_run(tracker: Tracker, changes: Options) -> bool:
+    """Give a waiting run a job with these changes. Return False if it has started meanwhile."""
     history = tracker.history
     with tracker.lock:
         state = tracker.refresh().state
+        # They apply to the options as they are now, which another requeue may have changed meanwhile.
+        options = placed(settings.with_changes(history.submission.options, changes))
         if state in FINAL or history.submission.options == options:
             return True
         replacement, old = Replacement.of(history, is_resume=False), backend_of(history)
@@ -302,8 +306,9 @@ def requeue(tracker: Tracker, changes: Options) -> None:
             _once_slurm_answers(tracker, partial(jobs.check, history, options))
         if state is State.RUNNING:
             ask(tracker, Action.REQUEUE, options=options)
-        while options and not _once_slurm_answers(tracker, partial(_move_waiting_run, tracker, options)):
+        while options and not _once_slurm_answers(tracker, partial(_move_waiting_run, tracker, changes)):
             if tracker.refresh().state is State.RUNNING:
+                options = placed(settings.with_changes(history.submission.options, changes))
                 ask(tracker, Action.REQUEUE, options=options)
         with tracker.lock:
             status, replacement = tracker.refresh(), Replacement.of(history, is_resume=True)

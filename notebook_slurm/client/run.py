@@ -176,7 +176,7 @@ class Run:
         if status.cause is Cause.FOLDER_DELETED or self._history.traits.hosts_runs:  # neither can be resumed
             raise RunFailed(f"{self.id} is {status.state}: {status.reason}")
         way_out = "run.resume() continues it"
-        if self.checkpoints:
+        if self.checkpoints and self._history.traits.result_is_model:
             way_out += "; run.load() gives its last weights"
         what = "failed" if status.state is State.FAILED else f"is {status.state}"
         lines = [f"{self.id} {what}: {status.reason}", status.traceback.rstrip()]

@@ -85,8 +85,6 @@ def events_of(history: History, ending: Ending) -> list[Event]:
         AttemptEnded(ending.attempt, ending.outcome, ending.cause, ending.reason, ending.traceback, ending.has_saved)
     )
     # These come after the end, so that a run which could still be resumed never lacks them.
-    if ending.outcome is Outcome.COMPLETED and history.traits.result_is_model:
-        events += [
-            CheckpointDropped(each.name) for each in retention.surplus_once_completed(history.checkpoints.values())
-        ]
+    if ending.outcome is Outcome.COMPLETED:
+        events += [CheckpointDropped(each.name) for each in retention.surplus_once_completed(history)]
     return events

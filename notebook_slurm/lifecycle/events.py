@@ -34,6 +34,7 @@ class Submission(_Event, tag="submitted"):
     session: str | None = None  # the folder of the session whose job it runs in
     log_starts: list[int] = []  # by rank, the size of its log before this job
     submitted_on_cluster: str | None = None  # formats 1 and 2 do not say
+    folder: str | None = None  # where the run's folder was then; formats 1 and 2 do not say
     job_id: str | None = None  # History fills this in once it is known
 
     @property
@@ -168,6 +169,7 @@ class Checkpoint(_Event, tag="checkpoint"):
     resumable: bool = True
     loop: int = 0  # which `job.steps` loop, or which of a cell's fits
     replaces: list[str] = []  # kept checkpoints that are no longer needed once this one exists
+    outdates: list[str] = []  # and those that are needed only in order to resume the run
 
 
 class CheckpointDropped(_Event, tag="dropped"):
@@ -232,6 +234,12 @@ class RunHandedIn(_Event, tag="turn"):
     submission: int
 
 
+class RunAbandoned(_Event, tag="abandoned"):
+    """The user has cancelled a run whose folder is no longer where the run's leader reads it."""
+
+    run: str
+
+
 class SessionClosed(_Event, tag="session_closed"):
     """The session takes no more runs, and is about to free its nodes."""
 
@@ -289,6 +297,7 @@ Event = (
     | Memo
     | Note
     | RunHandedIn
+    | RunAbandoned
     | SessionClosed
     | SessionActivity
     | SessionAddress

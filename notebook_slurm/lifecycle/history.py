@@ -19,6 +19,7 @@ class SessionFacts:
     """What only a session's history holds."""
 
     queue: list[tuple[str, int]] = field(default_factory=list)  # every run that was handed in, with its submission
+    abandoned: set[str] = field(default_factory=set)
     closed_because: str | None = None
     activity: events.SessionActivity | None = None
     address: events.SessionAddress | None = None
@@ -204,6 +205,9 @@ class History:
         match event:
             case events.RunHandedIn() if session.queue[-1:] != [(event.run, event.submission)]:
                 session.queue.append((event.run, event.submission))
+                session.abandoned.discard(event.run)
+            case events.RunAbandoned():
+                session.abandoned.add(event.run)
             case events.SessionClosed():
                 session.closed_because = session.closed_because or event.reason
             case events.SessionActivity():

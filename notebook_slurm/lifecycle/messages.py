@@ -64,6 +64,7 @@ class CheckpointDetails(Struct, frozen=True):
     resumable: bool = True
     loop: int = 0
     replaces: tuple[str, ...] = ()
+    outdates: tuple[str, ...] = ()
 
 
 class AfterSave(StrEnum):
@@ -142,6 +143,7 @@ class Failure(Struct, frozen=True):
     reason: str
     traceback: str = ""
     cause: Cause = Cause.WORK_FAILED
+    is_error: bool = False  # the work raised an error, as opposed to exiting or being killed
 
 
 class WorkEnded(Message):

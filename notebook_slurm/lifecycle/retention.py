@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from notebook_slurm.lifecycle.events import Checkpoint
+from notebook_slurm.lifecycle.history import History
 
 KEPT = 2  # so that one is left if the newest turns out to be damaged
 
@@ -18,6 +19,9 @@ def surplus(checkpoints: Collection[Checkpoint]) -> list[Checkpoint]:
     return [each for each in checkpoints if each.name in replaced or not (each.keep or each.name in newest)]
 
 
-def surplus_once_completed(checkpoints: Collection[Checkpoint]) -> list[Checkpoint]:
-    """Return what a fit needed only in order to be resumed. Its result, and those that the user asked for, stay."""
-    return [checkpoint for checkpoint in checkpoints if not checkpoint.keep]
+def surplus_once_completed(history: History) -> list[Checkpoint]:
+    """Return the checkpoints that were needed only in order to resume. The result and those asked for stay."""
+    checkpoints = history.checkpoints.values()
+    outdated = {name for checkpoint in checkpoints for name in checkpoint.outdates}
+    has_own_result = history.traits.result_is_model  # for other work, the last checkpoint is what `load` gives
+    return [each for each in checkpoints if each.name in outdated or (has_own_result and not each.keep)]

@@ -43,14 +43,19 @@ def _flush_at_exit(file: io.IOBase | TextIO) -> None:
             os.write(2, f"[nbslurm] a {name} could not be flushed at exit: {error}\n".encode(errors="replace"))
 
 
+def flush_open_files() -> None:
+    """Write what the work has left in the buffers of files that it has not closed."""
+    for each in gc.get_objects():
+        if issubclass(type(each), io.IOBase):
+            _flush_at_exit(each)
+
+
 def exit_fork(status: int, libraries: Set[str]) -> NoReturn:
     """End a forked process as Python would, but skip unloading the `libraries`, which takes a third of a second."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     # Flush before anything is collected: in a reference cycle, a file could be closed before its buffer is written.
-    for each in gc.get_objects():
-        if issubclass(type(each), io.IOBase):
-            _flush_at_exit(each)
+    flush_open_files()
     vars(sys.modules["__main__"]).clear()
     for name in sys.modules.keys() - libraries:
         del sys.modules[name]

@@ -41,7 +41,7 @@ class SlurmBackend(Backend):
     def find_job(self, queues: Queues) -> JobView | None:
         submission = self.submission
         # It is looked up by its script, so that a stranger with a reused id is left alone.
-        job = queues.of(submission.cluster).get(self.folder.job_script(submission.number))
+        job = queues.of(submission.cluster).get(self.job_folder.job_script(submission.number))
         its_cluster = submission.submitted_on_cluster
         if job is None and its_cluster and not submission.cluster and its_cluster != commands.own_cluster():
             raise CannotSeeJob(f"its job is on the cluster {its_cluster}, which this machine does not belong to")

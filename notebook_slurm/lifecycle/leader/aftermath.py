@@ -32,6 +32,8 @@ class Aftermath:
         intent = self.intent
         if self._has_work_finished:
             return self._completed_if_result_exists(), None
+        if self._was_told_to_exit and (error := self.ranks.first_own_error()):
+            return self._after_error_in_handler(error)
         if intent and (self.last_save or self._was_told_to_exit):
             return self._as_intended(intent), None
         if intent and self.was_terminated:
@@ -58,6 +60,13 @@ class Aftermath:
         # A save that was needless never reached the work, so it is not why the work returned.
         was_cut_short = self.last_save is not None and not self.last_save.was_needless
         return self.ranks.have_all_returned and not self._was_told_to_exit and not was_cut_short
+
+    def _after_error_in_handler(self, error: Failure) -> tuple[Ending, str | None]:
+        """The work may have crashed as it saved, or raised an error in order to exit after saving. Nobody can tell."""
+        if self.intent is None or self.intent.outcome is Outcome.STOPPED:
+            return self._failed(error), None
+        remark = f"the work raised {error.reason} after its signal, so it may not have saved"
+        return replace(self._as_intended(self.intent), has_saved=False), remark
 
     def _completed_if_result_exists(self) -> Ending:
         traits = self.setup.traits

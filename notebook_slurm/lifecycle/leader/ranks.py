@@ -82,6 +82,11 @@ class Ranks:
     def may_have_handled_sigterm(self) -> bool:
         return any(rank.end and rank.end.handles_sigterm for rank in self.each)
 
+    def first_own_error(self) -> Failure | None:
+        """Return the first error that a rank raised for a reason of its own, and not because another had exited."""
+        errors = (failure for _, failure in self._failures if failure.is_error)
+        return next((error for error in errors if not _CAUSED_BY_ANOTHER_RANK.search(error.reason)), None)
+
     def first_failure(self) -> Failure | None:
         """Return the failure that set off the others."""
         if not self._failures:

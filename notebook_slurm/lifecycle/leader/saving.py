@@ -129,6 +129,7 @@ class StepSaver(Saver):
             resumable=details.resumable,
             loop=details.loop,
             replaces=list(details.replaces),
+            outdates=list(details.outdates),
         )
         self.longest_save = max(self.longest_save, save.seconds)
         context.record(checkpoint)

@@ -30,7 +30,9 @@ def describe(error: BaseException) -> Failure:
     described = traceback.TracebackException.from_exception(error)
     described.stack = traceback.StackSummary.from_list(without_ours(list(described.stack)))
     # A line that ends in a colon is only a heading.
-    reason = re.sub(r":\s*\n\s*", ": ", f"{type(error).__name__}: {error}".removesuffix(": ")).splitlines()[0]
+    reason = re.sub(r":\s*\n\s*", ": ", f"{type(error).__name__}: {described}".removesuffix(": ")).splitlines()[0]
     if isinstance(error, SystemExit):
         reason = f"sys.exit({'' if error.code is None else repr(error.code)}) was called"
-    return Failure(reason[:_LONGEST_REASON], _shortened("".join(described.format())))
+    return Failure(
+        reason[:_LONGEST_REASON], _shortened("".join(described.format())), is_error=isinstance(error, Exception)
+    )

@@ -1,5 +1,6 @@
 """The process whose main thread runs the user's work."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -10,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from notebook_slurm.lifecycle.messages import ToWorker, WorkEnded
+from notebook_slurm.private import python
 from notebook_slurm.runtime import gpus, network
 from notebook_slurm.runtime.task import Task, default_environment, torchrun_environment
 from notebook_slurm.runtime.wire import Wire
@@ -21,7 +23,7 @@ from notebook_slurm.store.history import StoredHistory
 
 _RETURNED_EARLY = (
     "the work returned before it came back to the job.steps loop in which it was saved, so its result would be wrong."
-    " Name in job.steps all that decides which loops run, such as a count for early stopping, and submit it again"
+    " The saved end of an earlier loop is gone, and the code after it saw a later state. Submit the work again"
 )
 _replaced_main = sys.modules["__main__"]  # still running, so its globals must not be collected
 
@@ -92,6 +94,8 @@ def run_worker(history: StoredHistory, task: Task, wire: Wire[ToWorker]) -> int:
         link.send(WorkEnded(failure, was_interrupted, link.has_users_handler(signal.SIGTERM), has_used_a_gpu))
         if failure:
             print(failure.traceback, end="", file=sys.stderr)
+        if not history.submission.session:  # which does this as it ends the fork
+            atexit.register(python.flush_open_files)
     # Otherwise torch takes the end of its loader workers, at exit, for an error.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     return int(failure is not None)

@@ -129,6 +129,9 @@ class Dispatcher:
         history.refresh()
         self._waiting += history.session.queue[self._taken :]
         self._taken = len(history.session.queue)
+        if self._running and self._running[0] in history.session.abandoned:
+            self._node.tell(None, messages.SignalRun(signal.SIGKILL))  # it has nowhere to save to
+            history.session.abandoned.discard(self._running[0])
         if history.session.closed_because and self._ending_signal is None:
             self._end(signal.SIGTERM)
         if self._ending_signal:

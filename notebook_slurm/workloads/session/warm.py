@@ -29,7 +29,7 @@ from notebook_slurm.workloads.session import messages
 
 # Ray is not among them: it reads a sweep's settings as it is imported.
 _OURS = ["runtime.leader.main", "backends.jobs", "workloads.function", "workloads.script", "workloads.cell"]
-_OURS += ["workloads.steps", "workloads.fit", "frameworks.lightning.in_cell"]
+_OURS += ["workloads.steps.loops", "workloads.steps.code_between", "workloads.fit", "frameworks.lightning.in_cell"]
 _ON_FIRST_USE = ["lightning.pytorch.plugins.environments", "torch.utils.tensorboard", "rich._emoji_codes"]
 
 

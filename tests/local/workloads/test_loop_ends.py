@@ -1,6 +1,7 @@
 """Which ends of `job.steps` loops are kept, and how a later attempt passes through loops that had ended."""
 
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -56,21 +57,90 @@ def damage(path):
 
 
 @pytest.mark.parametrize("breaks", [False, True])
-def test_a_loop_for_each_epoch_keeps_two_ends(breaks):
+def test_a_completed_run_with_a_loop_for_each_epoch_keeps_two_ends(breaks):
     run = ns.submit(count_by_epoch, 20, None, breaks)
     assert run.result() == 60
     assert len(run.checkpoints) == 2
-    assert sorted(run.path.glob("checkpoints/*.pt")) == sorted(run.checkpoints)
+    until(lambda: sorted(run.path.glob("checkpoints/*.pt")) == sorted(run.checkpoints))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_epochs_whose_ends_are_gone_are_not_trained_again_and_not_called_exact(ranks):
+def test_the_code_between_epochs_sees_each_end_again(ranks):
     run = failed_and_resumed(count_by_epoch, 10, 6, ntasks=ranks)
     assert (run.result(), run.step, Path("best").read_text()) == (30, 30, "6")
     assert [run.logs(0).count(f"trained {epoch}\n") for epoch in range(4)] == [3] * 4
-    assert len(run.checkpoints) == 2
-    [line] = resumes(run)
-    assert "perhaps not exactly: the code between earlier job.steps loops" in line
+    assert (len(run.checkpoints), resumes(run)) == (2, ["resumed exactly at step 18"])
+
+
+def test_files_that_were_written_between_epochs_are_the_same_after_a_resume():
+    def train():
+        count, seen = torch.zeros(1), []
+        for epoch in range(6):
+            for _ in job.steps(1, count=count):
+                if epoch == 5:
+                    fail_once()
+                count += 1
+            Path(f"epoch-{epoch}").write_text(str(int(count)))
+            seen.append(int(count))
+        return seen
+
+    run = failed_and_resumed(train)
+    assert run.result() == [int(Path(f"epoch-{epoch}").read_text()) for epoch in range(6)] == [1, 2, 3, 4, 5, 6]
+    assert said(run, "the end of each job.steps loop is kept until the run completes")
+
+
+def test_ends_that_no_code_looks_at_are_dropped_as_it_goes_and_the_resume_is_exact():
+    def train(fails):
+        weight = torch.nn.Parameter(torch.zeros(1))
+        optimizer = torch.optim.SGD([weight], lr=1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for epoch in range(10):
+            for _ in job.steps(2, weight=weight, optimizer=optimizer, schedule=schedule):
+                if fails and epoch == 8:
+                    fail_once()
+                weight.grad = torch.ones(1)
+                optimizer.step()
+            schedule.step()
+        return weight.item()
+
+    kept = []
+    run = failed_and_resumed(train, True, meanwhile=lambda run: kept.extend(run.checkpoints))
+    assert (len(kept), run.result(), resumes(run)) == (2, train(False), ["resumed exactly at step 16"])
+
+
+def test_a_loop_whose_end_was_purged_is_not_trained_again_and_not_called_exact():
+    run = failed_and_resumed(count_by_epoch, 8, 6, meanwhile=lambda run: run.checkpoints[0].unlink())
+    assert (run.result(), run.logs().count("trained 0\n")) == (24, 3)
+    assert "perhaps not exactly: the code between earlier job.steps loops" in resumes(run)[0]
+
+
+def test_work_that_returns_early_on_a_later_state_fails_rather_than_completes():
+    def train():
+        count = torch.zeros(1)
+        for epoch in range(5):
+            for _ in job.steps(1, count=count):
+                if epoch == 4:
+                    fail_once()
+                count += 1
+            if count != epoch + 1:
+                return
+
+    with pytest.raises(ns.RunFailed, match="returned before it came back"):
+        failed_and_resumed(train, meanwhile=lambda run: run.checkpoints[0].unlink())
+
+
+def test_stop_ends_work_that_repeats_a_loop_until_it_has_got_somewhere():
+    def train():
+        count = torch.zeros(1)
+        while count < 10**6:
+            for _ in job.steps(100, count=count):
+                count += 1
+                time.sleep(0.05)
+
+    run = ns.submit(train)
+    until(lambda: run.step > 0)
+    run.stop()
+    assert run.state == "stopped" and said(run, "more loops after Stop")
 
 
 def test_a_resume_that_has_every_end_is_exact():
@@ -80,7 +150,7 @@ def test_a_resume_that_has_every_end_is_exact():
 
 @pytest.mark.parametrize("damaged", [0, 1], ids=["the older", "the newer"])
 def test_either_kept_end_is_enough(damaged):
-    run = failed_and_resumed(count_by_epoch, 8, 6, meanwhile=lambda run: damage(run.checkpoints[damaged]))
+    run = failed_and_resumed(count_by_epoch, 8, 6, meanwhile=lambda run: damage(run.checkpoints[damaged - 2]))
     assert run.result() == 24
     assert run.logs().count("trained 4\n") == 3
 
@@ -206,4 +276,5 @@ def test_what_was_logged_between_loops_is_not_overwritten_from_a_later_state():
                 count += 1
             job.log(step=epoch + 1, count=count)
 
-    assert list(failed_and_resumed(train).metrics["count"]) == [1, 2, 3, 4, 5, 6]
+    run = failed_and_resumed(train, meanwhile=lambda run: run.checkpoints[0].unlink())
+    assert list(run.metrics["count"]) == [1, 2, 3, 4, 5, 6]

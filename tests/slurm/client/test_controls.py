@@ -1,6 +1,7 @@
 """Pausing, stopping, resuming, moving and resizing a run."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lightning as L
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import notebook_slurm as ns
+from tests.support.cluster import sh, until
 from tests.support.fits import assert_exact, simple, training
 from tests.training import Brake, Net, plain_fit, resumes, submit_fit
 
@@ -63,3 +65,11 @@ def test_resizing_continues_correctly_and_says_so(cluster):
     assert "not exactly: the number of processes changed from 2 to 1" in resumes(run)[0]
     seen = Path("epoch-0").read_text().split()
     assert len(seen) == 1600
+
+
+def test_two_requeues_at_once_both_take_effect(cluster):
+    run = ns.submit(print, hold=True)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda options: run.requeue(**options), [{"time": "30m"}, {"mem": "300M"}]))
+    until(lambda: cluster.jobs() == [run.job_id])
+    assert sh("squeue", "-h", "-j", run.job_id, "-o", "%l %m") == "30:00 300M"

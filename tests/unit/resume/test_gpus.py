@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from notebook_slurm.resume import gpus, verify
-from notebook_slurm.workloads import steps
+from notebook_slurm.workloads.steps.named_objects import NamedObjects
 
 # This device stands in for a GPU that tensors can be moved to.
 META = torch.device("meta", 0)
@@ -30,7 +30,7 @@ def test_a_loop_saves_the_generator_of_its_objects_device(monkeypatch):
     )
     monkeypatch.setattr(torch, "meta", backend, raising=False)
     monkeypatch.setattr(gpus, "is_gpu", lambda device: device.type == "meta")
-    objects = steps._Objects({"model": nn.Linear(2, 2, device="meta")})
+    objects = NamedObjects({"model": nn.Linear(2, 2, device="meta")})
     saved = objects.capture()
     state["now"] = torch.tensor([2], dtype=torch.uint8)
     objects.restore(saved)
@@ -38,7 +38,7 @@ def test_a_loop_saves_the_generator_of_its_objects_device(monkeypatch):
 
 
 def test_a_loop_saves_a_model_that_is_partly_offloaded():
-    objects = steps._Objects({"model": nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, device="meta"))})
+    objects = NamedObjects({"model": nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, device="meta"))})
     assert objects.devices() == [gpus.CPU]
     assert objects.restore(verify.load(verify.to_bytes(objects.capture()), gpus.CPU)) == []
 

@@ -1,4 +1,4 @@
-"""`job.steps`: saves and resumes a loop that does not use Lightning."""
+"""Runs the `job.steps` loops of an attempt, and passes through those that an earlier attempt finished."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -8,147 +8,41 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from notebook_slurm.errors import UsageError
 from notebook_slurm.lifecycle.events import Checkpoint
 from notebook_slurm.lifecycle.messages import AfterSave, CheckpointDetails, SaveOrder
 from notebook_slurm.lifecycle.states import Cause
 from notebook_slurm.payload import weak
-from notebook_slurm.resume import attributes, gpus, verify
-from notebook_slurm.resume.ddp import DDPState
-from notebook_slurm.resume.randomness import Generators, is_generator
-from notebook_slurm.resume.tensors import put_gradient
+from notebook_slurm.resume import gpus, verify
 from notebook_slurm.runtime.worker.link import Interrupted, Link
 from notebook_slurm.store import checkpoints
 from notebook_slurm.store.files.patience import SERVER_FAULTS, is_missing, patiently
 from notebook_slurm.store.folder import part_of
 from notebook_slurm.store.metrics import ProgressReport
+from notebook_slurm.workloads.steps.named_objects import NamedObjects, outline_of
 
 _SUFFIX = ".pt"
+_MOST_LOOPS_AFTER_STOP = 10_000
+_ENDS_ARE_KEPT = (
+    "the end of each job.steps loop is kept until the run completes, because the code between the loops runs again"
+    " after an interruption and needs it. A single loop over all epochs keeps only two checkpoints"
+)
 _SAW_LATER_STATE = (
-    "the code between earlier job.steps loops runs again with a later loop's state, since their own ends are not kept,"
+    "the code between earlier job.steps loops runs again with a later loop's state, since their own ends are gone,"
     " so what it computes may differ unless it is named in job.steps"
 )
 
 
-class _Objects:
-    """The objects named in one call of `job.steps`."""
-
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        for name, value in objects.items():
-            kinds = (torch.Tensor, np.ndarray, dict, list, set)
-            if not (hasattr(value, "load_state_dict") or isinstance(value, kinds) or is_generator(value)):
-                raise UsageError(
-                    f"job.steps cannot restore {name}, a {type(value).__name__}. Pass objects that have"
-                    " load_state_dict, tensors, arrays, random generators, or a dict or list that holds the rest."
-                )
-        self._all = objects
-        self._parallel = {
-            name: DDPState(value) for name, value in objects.items() if isinstance(value, DistributedDataParallel)
-        }
-        self._saved = {
-            name: value.module if name in self._parallel else value
-            for name, value in objects.items()
-            if not is_generator(value)
-        }
-
-    def devices(self, has_used_a_gpu: bool = False) -> list[torch.device]:
-        """Return the GPUs that the objects are on. A loop that names nothing on one may still draw numbers there."""
-        return gpus.devices_of(self._all.values()) or gpus.current(only_if_started=not has_used_a_gpu) or [gpus.CPU]
-
-    def _generators(self) -> Generators:
-        return Generators(self._all, list(dict.fromkeys([*self.devices(), *gpus.current(only_if_started=True)])))
-
-    def between_steps(self) -> None:
-        for part in self._parallel.values():
-            part.stop_watching()
-
-    def capture(self) -> dict[str, Any]:
-        """Return the objects' state, as a checkpoint holds it."""
-        modules = {name: value for name, value in self._saved.items() if isinstance(value, torch.nn.Module)}
-        return {
-            "objects": {
-                name: value.state_dict() if hasattr(value, "state_dict") else value
-                for name, value in self._saved.items()
-            },
-            "training": {name: [each.training for each in module.modules()] for name, module in modules.items()},
-            # A loop that accumulates over several steps has gradients in flight.
-            "gradients": {name: [each.grad for each in module.parameters()] for name, module in modules.items()},
-            "parallel": {name: part.capture() for name, part in self._parallel.items()},
-            "random": self._generators().capture(),
-            "doubts": gpus.unsaveable_state(modules.values()),
-        }
-
-    def restore(self, saved: dict[str, Any]) -> list[str]:
-        """Put a captured state back, and return a phrase for each thing that is not as it was."""
-        if missing := sorted(self._saved.keys() - saved["objects"].keys()):
-            raise UsageError(
-                f"This job.steps loop names {', '.join(missing)}, which its checkpoint lacks, so the work has taken"
-                " another way than before. Name in job.steps all that decides which loops run, and submit it again."
-            )
-        differing = []
-        for name, value in self._saved.items():
-            state = saved["objects"][name]
-            if hasattr(value, "load_state_dict"):
-                value.load_state_dict(state)
-            elif not attributes.refill(value, state):
-                with torch.no_grad():
-                    value[...] = state.to(value.device) if isinstance(value, torch.Tensor) else state
-        for name in self._parallel.keys() & saved["parallel"].keys():
-            differing += self._parallel[name].restore(saved["parallel"][name])
-        for name, modes in saved["training"].items():
-            for module, training in zip(self._saved[name].modules(), modes, strict=True):
-                module.training = training
-            for parameter, gradient in zip(self._saved[name].parameters(), saved["gradients"][name], strict=True):
-                put_gradient(parameter, gradient)
-        now = self.capture()["objects"]
-        differing += [
-            f"{name} did not take its saved state"
-            for name in now
-            if verify.digest(now[name]) != verify.digest(saved["objects"][name])
-        ]
-        self._generators().restore(saved["random"])
-        return differing
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Return whether its numbers can simply be read, unlike those of a lazy, sharded or sparse tensor."""
-    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense
-
-
-def _outline(named: Mapping[str, Any]) -> str:
-    """Return a quick hash that changes if the objects get new weights, or a shape that an older state does not fit."""
-    modules = [value for value in named.values() if isinstance(value, torch.nn.Module)]
-    parameters = [parameter for module in modules for parameter in module.parameters()]
-    buffers = [buffer for module in modules for buffer in module.buffers()]
-    tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
-    arrays = [value for value in named.values() if isinstance(value, np.ndarray)]
-    optimizers = [value for value in named.values() if hasattr(value, "param_groups")]
-    shapes = [
-        [name for module in modules for name, _ in module.named_modules()],
-        [tuple(tensor.shape) if _is_plain(tensor) else None for tensor in parameters + buffers + tensors],
-        [array.shape for array in arrays],
-        [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups],
-    ]
-    # Beside a model, a tensor is more likely a running sum, which starts anew in each epoch.
-    samples: list[object] = [tensor.detach().flatten()[:8] for tensor in filter(_is_plain, parameters or tensors)]
-    if not parameters:
-        samples += [array.flat[:8] for array in arrays]
-    return verify.digest([repr(shapes), samples])
-
-
 @dataclass
 class _Series:
-    """Loops that go on training the same objects, such as one for each epoch. Only the last two ends are kept."""
+    """Loops that go on training the same objects, such as one for each epoch."""
 
     first_loop: int
     references: dict[str, weak.Reference]
     outline: str = ""  # of the objects, when a loop last left them
-    ends: list[Path] = field(default_factory=list)  # oldest first
+    ends: dict[Path, int] = field(default_factory=dict)  # the newest that are saved, oldest first, with their loops
 
     def objects(self) -> dict[str, Any]:
         return {name: reference() for name, reference in self.references.items()}
@@ -168,7 +62,7 @@ class _Loop(NamedTuple):
     """One call of `job.steps`."""
 
     number: int  # from 0, in the order in which the work's loops begin
-    objects: _Objects
+    objects: NamedObjects
     series: _Series
 
 
@@ -191,7 +85,8 @@ class Loops:
 
     Each loop is saved as it ends. A later attempt runs the work from the top, and passes through each loop that had
     ended by restoring that end. If the end is gone, it restores a later state of the same series. If there is none, it
-    runs the loop again. The history tells of both.
+    runs the loop again. The history tells of both, unless code_between.py shows that nothing looks at that end. Such
+    ends are dropped at once, and the others, but for the last two of a series, when the run has completed.
     """
 
     def __init__(self, link: Link) -> None:
@@ -199,24 +94,31 @@ class Loops:
         self._last_number = -1
         self._saves = 0
         self._open_series: list[_Series] = []
+        self._ignored_ends: set[int] = set()  # the loops whose end no code looks at
+        self._has_explained_ends = link.attempt.number > 1 or link.rank != 0
+        self._loops_after_stop = 0
         self._left_early: _End | None = None
         self._damage: dict[str, str | None] = {}  # by checkpoint
         # What makes this attempt inexact, as found on the way to the checkpoint that it resumes from.
         self._differing: list[str] = []
         self._doubts: list[str] = []
 
-    def run(self, count: int, named: Mapping[str, Any]) -> Iterator[int]:
+    def run(self, count: int, named: Mapping[str, Any], is_end_ignored: bool) -> Iterator[int]:
         """Yield the steps of the next loop that are still to be done."""
-        link, objects = self._link, _Objects(named)
+        link, objects = self._link, NamedObjects(named)
         self._announce_loop_left_early()
         self._last_number += 1
         number = self._last_number
         link.counts_steps = True
+        if is_end_ignored:
+            self._ignored_ends.add(number)
+        if link.stopped:
+            self._count_loop_after_stop()
         checkpoint = self._checkpoint_for(number)
         loop = _Loop(number, objects, self._join_series(number, named, is_new=checkpoint is None))
         first = 0 if checkpoint is None else self._restore(checkpoint, loop)
         has_ended = checkpoint is not None and (checkpoint.cause is Cause.END_OF_LOOP or checkpoint.loop > number)
-        link.shows_later_state = checkpoint is not None and checkpoint.loop > number
+        link.shows_later_state = checkpoint is not None and checkpoint.loop > number and not is_end_ignored
         if link.stopped or has_ended:
             self._note_outlines(named)
             return
@@ -247,6 +149,14 @@ class Loops:
         write = functools.partial(verify.write, self._state(objects, count))
         self._save_end(_End(number, link.step, loop.series, self._new_path(), write))
 
+    def _count_loop_after_stop(self) -> None:
+        """After Stop every loop is empty, so code that repeats one until it has got somewhere would never end."""
+        self._loops_after_stop += 1
+        if self._loops_after_stop > _MOST_LOOPS_AFTER_STOP:
+            if self._link.rank == 0:
+                self._link.note(f"the work began {_MOST_LOOPS_AFTER_STOP:,} more loops after Stop, so it was ended")
+            raise Interrupted
+
     # Which series a loop belongs to.
 
     def _recorded_first_loop(self, number: int) -> int:
@@ -261,17 +171,18 @@ class Loops:
             series
             for series in self._open_series
             if series.is_alive()
-            and not (series.shares_an_object_with(named) and series.outline != _outline(series.objects()))
+            and not (series.shares_an_object_with(named) and series.outline != outline_of(series.objects()))
         ]
         same = next((series for series in self._open_series if series.has_exactly(named)), None)
         if is_new:
             first_loop = same.first_loop if same else number
             if link.rank == 0 and first_loop != self._recorded_first_loop(number):
                 link.remember(_series_key(number), first_loop)
-            ends = same.ends if same else []
+            ends = same.ends if same else {}
         else:
             first_loop = self._recorded_first_loop(number)
-            ends = [checkpoints.location(link.folder, end) for end in self._ends_of(first_loop) if end.loop <= number]
+            earlier = (end for end in self._ends_of(first_loop) if end.loop <= number)
+            ends = {checkpoints.location(link.folder, end): end.loop for end in earlier}
         joined = _Series(first_loop, {name: weak.reference(value) for name, value in named.items()}, ends=ends)
         self._open_series = [*(series for series in self._open_series if series is not same), joined]
         return joined
@@ -279,7 +190,7 @@ class Loops:
     def _note_outlines(self, named: Mapping[str, Any]) -> None:
         for series in self._open_series:
             if series.shares_an_object_with(named) or not series.references:
-                series.outline = _outline(series.objects())
+                series.outline = outline_of(series.objects())
 
     # Resuming.
 
@@ -329,7 +240,7 @@ class Loops:
             self._add_doubt(
                 f"loop {number + 1} of job.steps runs again, because no whole checkpoint of its end is there"
             )
-        elif found is not None and found.loop > number:
+        elif found is not None and found.loop > number and number not in self._ignored_ends:
             self._add_doubt(_SAW_LATER_STATE, is_of_this_rank_alone=found is not candidates[0])
         return found
 
@@ -375,7 +286,7 @@ class Loops:
         rank = f"-rank{link.rank}" if link.rank else ""
         return link.folder.checkpoints / f"step-{link.step}-a{link.attempt.number}.{self._saves}{rank}{_SUFFIX}"
 
-    def _state(self, objects: _Objects, next_step: int) -> dict[str, Any]:
+    def _state(self, objects: NamedObjects, next_step: int) -> dict[str, Any]:
         conditions = verify.conditions(self._link.world_size, objects.devices()[0])
         return objects.capture() | {"next": next_step, "last_loop": self._last_number, "conditions": conditions}
 
@@ -383,15 +294,23 @@ class Loops:
         link = self._link
         link.flush()
         # An end that could not be saved has no file. The last one that has stays, in case this one gets damaged.
-        earlier = [path for path in end.series.ends if _may_exist(path)]
-        end.series.ends[:] = [*earlier, end.path]
-        order = SaveOrder(Cause.END_OF_LOOP, loop=end.loop)
-        # Only its own end says how many loops lay inside a loop, so such an end is never replaced.
+        earlier = [(path, loop) for path, loop in end.series.ends.items() if path.exists()]
+        # Only its own end says how many loops lay inside a loop, so such an end takes the place of none.
         has_inner_loops = self._last_number != end.loop
-        replaces = [] if has_inner_loops else [path.name for path in earlier[:-1]]
-        link.save(
-            order, end.path, end.write, CheckpointDetails(end.step, keep=True, loop=end.loop, replaces=tuple(replaces))
+        outdated = [] if has_inner_loops else earlier[:-1]
+        end.series.ends.clear()
+        end.series.ends.update([*earlier[len(outdated) :], (end.path, end.loop)])
+        details = CheckpointDetails(
+            end.step,
+            keep=True,
+            loop=end.loop,
+            replaces=tuple(path.name for path, loop in outdated if loop in self._ignored_ends),
+            outdates=tuple(path.name for path, loop in outdated if loop not in self._ignored_ends),
         )
+        if details.outdates and not self._has_explained_ends:
+            self._has_explained_ends = True
+            link.note(_ENDS_ARE_KEPT)
+        link.save(SaveOrder(Cause.END_OF_LOOP, loop=end.loop), end.path, end.write, details)
 
     def _write_unannounced(self, loop: _Loop, count: int) -> _End:
         """Write the end of a loop that is being left. Only a next loop shows that this was a break, not an error."""
