@@ -105,7 +105,8 @@ def take(code: Path, source: str, script_folder: Path | None = None) -> dict[str
     """
     modules = dict(sys.modules)
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules.values())
-    imported = {folder for file in files if isinstance(file, str) and is_local(file) for folder in Path(file).parents}
+    folders = set(map(Path, {os.path.dirname(file) for file in files if isinstance(file, str) and is_local(file)}))
+    imported = folders.union(*(folder.parents for folder in folders))
     waiting = set(_imported_names(source))
     if script_folder is None:
         waiting |= {name for name in modules if "." not in name}

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 from notebook_slurm.errors import UsageError
-from notebook_slurm.private.submitit import TimeLimit, run_local_tasks
+from notebook_slurm.private.submitit_local import TimeLimit, run_local_tasks
 
 _SECONDS_TO_KILL = 60  # the leader gives the ranks half of that to save, and must then submit the next job
 
