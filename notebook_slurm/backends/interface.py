@@ -94,6 +94,11 @@ class Backend(ABC):
     def find_job(self, queues: Queues) -> JobView | None:
         """Return the job, or None if it is known to be gone. Raises CannotSeeJob if that cannot be known here."""
 
+    def may_be_at_work(self, attempt: Attempt, queues: Queues) -> bool:
+        """Return False only if the processes of an attempt that has not recorded its end are known to be gone."""
+        job = self.find_job(queues)
+        return not (job is None or job.has_ended or job.has_been_requeued_after(attempt))
+
     @abstractmethod
     def remove_job(self, queues: Queues) -> None:
         """End the job, if it has not ended."""

@@ -101,6 +101,13 @@ class SessionBackend(Backend):
     def find_job(self, queues: Queues) -> JobView | None:
         return self._host.find_job(queues)
 
+    def may_be_at_work(self, attempt: Attempt, queues: Queues) -> bool:
+        """The session's job outlives the run's processes, and the session reports when those are gone."""
+        if not super().may_be_at_work(attempt, queues):
+            return False
+        activity = self._read_session().session.activity
+        return not (activity and activity.time > attempt.time and activity.running != self.job_folder.id)
+
     def remove_job(self, queues: Queues) -> None:
         """The job is the session's. The run's leader, or the session, reads from its folder that it has ended."""
         if self.job_folder.is_deleted and not self._host.folder.is_deleted:  # then they cannot

@@ -213,21 +213,16 @@ def _replacement_once_attempt_is_over(tracker: Tracker) -> Replacement:
     while True:
         with tracker.lock:
             _require(tracker, Action.RESUME)
-            replacement, attempt, backend = (
-                Replacement.of(history, is_resume=True),
-                history.attempt,
-                backend_of(history),
-            )
+            replacement = Replacement.of(history, is_resume=True)
+            attempt, backend = history.attempt, backend_of(history)
             if attempt is None or attempt.ended:
                 return replacement
         try:
-            job = backend.find_job(Queues())
+            if not backend.may_be_at_work(attempt, Queues()):
+                return replacement
         except (SlurmError, CannotSeeJob) as error:
             why = f"its last attempt may still be running, and that cannot be found out now ({error})"
             raise _cannot(tracker, Action.RESUME, why) from None
-        was_failed_by_its_session = bool(history.declared_end and not history.declared_end.by_user)
-        if job is None or job.has_ended or job.has_been_requeued_after(attempt) or was_failed_by_its_session:
-            return replacement
         time.sleep(pause)
         pause = min(pause * 1.5, 2)
 

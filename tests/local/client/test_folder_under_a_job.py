@@ -29,3 +29,18 @@ def test_cancelling_a_deleted_run_frees_its_session():
         shutil.rmtree(run.path, ignore_errors=True)
         run.cancel()
         assert waiting.result(timeout=60) == 1
+
+
+def test_a_run_that_was_moved_and_cancelled_in_a_session_can_be_resumed_while_that_lasts():
+    def wait_unless_told():
+        time.sleep(0 if Path("go").exists() else 600)
+        return 42
+
+    with ns.session():
+        run = ns.submit(wait_unless_told)
+        until(lambda: run.state == "running")
+        moved = ns.attach(run.path.rename(run.path.with_name("moved")))
+        moved.cancel()
+        Path("go").touch()
+        moved.resume()
+        assert moved.result(timeout=60) == 42
