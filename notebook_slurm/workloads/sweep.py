@@ -77,8 +77,7 @@ def _await_nodes(link: Link) -> None:
 
 def _drive(link: Link, loaded: Payload, daemons: "Daemons", resources: environment.NodeResources) -> None:
     """Connect to the Ray cluster once every node has joined it, and run the sweep."""
-    import ray
-
+    from notebook_slurm.frameworks.ray import private
     from notebook_slurm.frameworks.ray.driver import Driver
 
     _await_nodes(link)
@@ -87,7 +86,7 @@ def _drive(link: Link, loaded: Payload, daemons: "Daemons", resources: environme
     os.chdir(link.folder.code)
     # Its threads are to leave the signals to the main one.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
-    ray.init(link.shared["ray"], logging_level="warning", _node_ip_address=daemons.ip)
+    private.connect(link.shared["ray"], daemons.ip)
     link.take_signals()
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
     os.chdir(here)

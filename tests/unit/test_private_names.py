@@ -1,4 +1,4 @@
-"""Each private name that notebook_slurm/private relies on. A failure here names the one that moved."""
+"""Each private name of another library that the package relies on. A failure here names the one that moved."""
 
 import importlib
 import inspect
@@ -32,7 +32,10 @@ IN_MODULES = {
     ),
     "ray.tune.registry": "_ParameterRegistry.flush",
     "ray.tune.trainable": "FunctionTrainable._trainable_func",
-    "ray.tune.execution.tune_controller": "TuneController.step TuneController.save_to_dir TuneController.stop_trial",
+    "ray.tune.execution.tune_controller": (
+        "TuneController.step TuneController.checkpoint TuneController.stop_trial"
+        " TuneController._mark_trial_to_checkpoint"
+    ),
     "lightning.fabric.utilities.load": "_load_distributed_checkpoint",
     "lightning.pytorch.utilities.consolidate_checkpoint": "_format_checkpoint",
     "lightning.pytorch.utilities.exceptions": "_TunerExitException",
@@ -93,3 +96,9 @@ def test_on_objects():
         assert list(inspect.signature(make).parameters)[-2] == "class_tracker_id"
     assert "_iterator" in vars(torch.utils.data.DataLoader([1]))
     assert "_untyped_storage" in vars(torch.ones(1)._typed_storage())
+
+
+def test_on_the_list_of_a_trials_checkpoints():
+    from ray.train._internal.checkpoint_manager import _CheckpointManager
+
+    assert {"_checkpoint_results", "_latest_checkpoint_result"} <= vars(_CheckpointManager(None)).keys()

@@ -94,6 +94,11 @@ class Node:
         return [name for name, _ in self._node.dead_processes() if name in ("raylet", "gcs_server")]
 
 
+def connect(head_address: str, ip: str) -> None:
+    """Connect this process to a Ray cluster that is running, through the node that has this IP address."""
+    ray.init(head_address, logging_level="warning", _node_ip_address=ip)
+
+
 def resources_of(trainable: Any) -> Any:
     """Return what `with_resources` gave a function."""
     return getattr(trainable, "_resources", None)
