@@ -39,6 +39,7 @@ class History:
         self.highest_submission = 0  # withdrawn ones count, so that no number is used twice
         self.attempts: list[Attempt] = []
         self.checkpoints: dict[str, Checkpoint] = {}  # those that have not been dropped, oldest first
+        self.outdated: set[str] = set()  # the checkpoints that are needed only in order to resume
         self.attempts_that_saved: set[int] = set()
         self.longest_save = 0.0
         self.next_batches: dict[tuple[str, int], str] = {}  # by checkpoint and rank
@@ -181,6 +182,7 @@ class History:
                 self._can_save = True
             case Checkpoint() if event != self._dropped.get(event.name):
                 self.checkpoints[event.name] = event
+                self.outdated.update(event.outdates)
                 self.attempts_that_saved.add(event.attempt)
                 self.longest_save = max(self.longest_save, event.seconds)
             case events.CheckpointDropped(checkpoint=name) if name in self.checkpoints:

@@ -22,6 +22,5 @@ def surplus(checkpoints: Collection[Checkpoint]) -> list[Checkpoint]:
 def surplus_once_completed(history: History) -> list[Checkpoint]:
     """Return the checkpoints that were needed only in order to resume. The result and those asked for stay."""
     checkpoints = history.checkpoints.values()
-    outdated = {name for checkpoint in checkpoints for name in checkpoint.outdates}
     has_own_result = history.traits.result_is_model  # for other work, the last checkpoint is what `load` gives
-    return [each for each in checkpoints if each.name in outdated or (has_own_result and not each.keep)]
+    return [each for each in checkpoints if each.name in history.outdated or (has_own_result and not each.keep)]

@@ -294,7 +294,7 @@ class Loops:
         link = self._link
         link.flush()
         # An end that could not be saved has no file. The last one that has stays, in case this one gets damaged.
-        earlier = [(path, loop) for path, loop in end.series.ends.items() if path.exists()]
+        earlier = [(path, loop) for path, loop in end.series.ends.items() if _may_exist(path)]
         # Only its own end says how many loops lay inside a loop, so such an end takes the place of none.
         has_inner_loops = self._last_number != end.loop
         outdated = [] if has_inner_loops else earlier[:-1]
